@@ -1,0 +1,1 @@
+"""What models compute: pure JAX functions over dataclasses. No MLIR and no files."""

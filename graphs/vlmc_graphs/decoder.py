@@ -1,0 +1,65 @@
+"""The language model: one function, entered with tokens or with embeddings."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from jax import Array
+
+from vlmc_graphs import ops
+from vlmc_graphs.batch import Rows
+from vlmc_graphs.layers import Mixer
+from vlmc_graphs.rope import Rope
+from vlmc_graphs.weights import Linear, Matrix, Norm
+
+
+class Wanted(NamedTuple):
+    """The rows that ask for logits."""
+
+    wanted_live: Array  # [1]
+    wanted_rows: Array
+
+
+@dataclass(frozen=True)
+class Layer:
+    mixer: Mixer
+    feed_forward: Callable[[Array, Array], Array]
+
+
+@dataclass(frozen=True)
+class Decoder:
+    table: Matrix
+    layers: Sequence[Layer]
+    norm: Norm
+    head: Linear
+    rope: Rope
+    context: int
+
+    @property
+    def width(self) -> int:
+        return self.table.inputs
+
+    def embed(self, tokens: Array, live: Array) -> Array:
+        return ops.embed(tokens, live, self.table)
+
+    def from_tokens(
+        self, tokens: Array, rows: Rows, wanted: Wanted, states: Sequence[ops.State]
+    ) -> tuple[Array, list[ops.State]]:
+        return self.from_embeddings(self.embed(tokens, rows.live), rows, wanted, states)
+
+    def from_embeddings(
+        self, embeddings: Array, rows: Rows, wanted: Wanted, states: Sequence[ops.State]
+    ) -> tuple[Array, list[ops.State]]:
+        """Rows wider than the model carry DeepStack features: one more slice after each layer."""
+        starts = range(0, embeddings.shape[1], self.width)
+        x, *deepstack = (embeddings[:, start : start + self.width] for start in starts)
+        rotation = self.rope(rows.position)
+        new_states = []
+        for depth, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
+            x, state = layer.mixer(x, rows, rotation, state)
+            x = layer.feed_forward(x, rows.live)
+            if depth < len(deepstack):
+                x = x + deepstack[depth]
+            new_states.append(state)
+        x = x.at[wanted.wanted_rows].get(mode="clip")
+        return ops.linear(x, wanted.wanted_live, self.head, norm=self.norm), new_states

@@ -1,0 +1,74 @@
+"""Qwen3-VL: interpolated learned positions, DeepStack, interleaved M-RoPE and Q/K norm."""
+
+from math import isqrt
+
+from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.readers.common import activation, plain_mlp
+from vlmc_graphs.readers.qwen_tower import EPS, QwenTowerReader
+from vlmc_graphs.readers.text import TextReader
+from vlmc_graphs.vit import Block, Projector, Tower
+
+_VISION_DEFAULTS = {
+    "depth": 27,
+    "hidden_size": 1152,
+    "intermediate_size": 4304,
+    "num_heads": 16,
+    "patch_size": 16,
+    "num_position_embeddings": 2304,
+}
+
+
+def read(source: Source) -> VisionLanguageModel:
+    text = source.text.with_defaults(rms_norm_eps=1e-6, head_dim=128)
+    bias = text.flag("attention_bias")
+    reader = TextReader(text, "interleaved", bias, bias, head_norms=True)
+    vision = source.config.section("vision_config")
+    deepstack = vision.items("deepstack_visual_indexes", int, [8, 16, 24])
+    if deepstack != sorted(set(deepstack)) or len(deepstack) > text.size("num_hidden_layers"):
+        raise vision.error("deepstack_visual_indexes", "is not supported")
+    return assemble(source, reader, deepstack, source.image_token(151655))
+
+
+def assemble(
+    source: Source, text: TextReader, deepstack: list[int], image_token: int
+) -> VisionLanguageModel:
+    tensors = source.tensors
+    body = tensors.under("model.language_model", "language_model.model")
+    decoder = text.decoder(source, body, tensors.under("lm_head", "language_model.lm_head"))
+
+    vision = source.config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
+    width, inner = vision.size("hidden_size"), vision.size("intermediate_size")
+    reader = QwenTowerReader(vision, tensors.under("model.visual", "visual"), width)
+    act = activation(vision, "gelu_pytorch_tanh")
+    blocks = []
+    for layer in reader.layers():
+        first, second = (layer.layer_norm(name, width, EPS) for name in ("norm1", "norm2"))
+        mlp = plain_mlp(layer.under("mlp"), second, inner, act, "linear_fc")
+        blocks.append(Block(reader.attention(layer, first), mlp))
+    if not all(0 <= depth < len(blocks) for depth in deepstack):
+        raise vision.error("deepstack_visual_indexes", f"is outside the {len(blocks)} blocks")
+
+    positions = vision.size("num_position_embeddings")
+    tower = Tower(
+        reader.patch(bias=True),
+        blocks,
+        _merger(reader, "merger", decoder.width, norm_after_merge=False),
+        reader.tensors.weight("pos_embed.weight", positions, width),
+        rope=reader.rope(),
+        deepstack={
+            depth: _merger(reader, f"deepstack_merger_list.{i}", decoder.width, True)
+            for i, depth in enumerate(deepstack)
+        },
+    )
+    table = {"side": isqrt(positions), "sampling": "corners"}
+    recipe = reader.recipe(source) | {"positions": table}
+    return VisionLanguageModel(decoder, tower, recipe, image_token)
+
+
+def _merger(reader: QwenTowerReader, name: str, outputs: int, norm_after_merge: bool) -> Projector:
+    tensors, merged = reader.tensors.under(name), reader.merged_width
+    first = tensors.linear("linear_fc1", merged, merged, True)
+    second = tensors.linear("linear_fc2", outputs, merged, True)
+    if norm_after_merge:
+        return Projector(first, "gelu", second, merged_norm=tensors.layer_norm("norm", merged, EPS))
+    return Projector(first, "gelu", second, [tensors.layer_norm("norm", reader.width, EPS)])

@@ -1,0 +1,1 @@
+"""Readers of the config and tensor conventions that several families share."""

@@ -1,0 +1,41 @@
+"""Settings that towers and decoders spell alike."""
+
+from vlmc_graphs.config import Config
+from vlmc_graphs.layers import FeedForward
+from vlmc_graphs.ops import Activation
+from vlmc_graphs.weights import Norm, Tensors, fuse
+
+_ACTIVATIONS: dict[str, Activation] = {
+    "silu": "silu",
+    "swish": "silu",
+    "gelu": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "quick_gelu": "quick_gelu",
+}
+
+
+def activation(config: Config, default: str, key: str = "hidden_act") -> Activation:
+    return _ACTIVATIONS[config.choice(key, _ACTIVATIONS, default)]
+
+
+def head_size(config: Config, width: int, heads_key: str) -> int:
+    if width % config.size(heads_key):
+        raise config.error(heads_key, f"does not divide the width, {width}")
+    return width // config.size(heads_key)
+
+
+def gated_mlp(mlp: Tensors, norm: Norm, inner: int, act: Activation, bias: bool) -> FeedForward:
+    [width] = norm.scale.shape
+    halves = [mlp.linear(name, inner, width, bias) for name in ("gate_proj", "up_proj")]
+    down = mlp.linear("down_proj", width, inner, bias)
+    return FeedForward(norm, fuse(halves, gated=True), act, down)
+
+
+def plain_mlp(mlp: Tensors, norm: Norm, inner: int, act: Activation, stem: str) -> FeedForward:
+    [width] = norm.scale.shape
+    up, down = (
+        mlp.linear(f"{stem}1", inner, width, True),
+        mlp.linear(f"{stem}2", width, inner, True),
+    )
+    return FeedForward(norm, up, act, down)

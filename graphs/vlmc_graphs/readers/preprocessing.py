@@ -1,0 +1,63 @@
+"""Turns image processors' settings into recipes for the runtime."""
+
+from typing import Any
+
+from vlmc_graphs.config import Config
+from vlmc_graphs.model import Recipe
+
+CLIP_COLOURS = {
+    "image_mean": [0.48145466, 0.4578275, 0.40821073],
+    "image_std": [0.26862954, 0.26130258, 0.27577711],
+}
+HALF_COLOURS = {"image_mean": [0.5] * 3, "image_std": [0.5] * 3}
+BICUBIC, LANCZOS = 3, 1
+
+
+def recipe(preprocessor: Config, layout: dict[str, Any], patch: int, **more: Any) -> Recipe:
+    preprocessor.require("do_resize", True)
+    normalizes, rescales = (preprocessor.flag(f"do_{s}", True) for s in ("normalize", "rescale"))
+    return {
+        "layout": layout,
+        "resample": preprocessor.integer("resample", BICUBIC),
+        "rescale": preprocessor.number("rescale_factor", 1 / 255) if rescales else 1.0,
+        "mean": colour(preprocessor, "image_mean") if normalizes else [0.0] * 3,
+        "std": colour(preprocessor, "image_std") if normalizes else [1.0] * 3,
+        "patch": patch,
+        **more,
+    }
+
+
+def colour(preprocessor: Config, key: str) -> list[float]:
+    if isinstance(preprocessor.values.get(key), float):
+        return [preprocessor.number(key)] * 3
+    return preprocessor.items(key, (int, float))
+
+
+def square_side(preprocessor: Config, key: str, tile: int) -> None:
+    """Check that a size, however it is spelled, is the tower's."""
+    size = preprocessor.values.get(key)
+    sides = [side for side in size.values() if side] if isinstance(size, dict) else [size]
+    if not sides or any(side != tile for side in sides):
+        raise preprocessor.error(key, f"does not match the tower's image size, {tile}")
+
+
+def native_recipe(
+    preprocessor: Config,
+    patch: int,
+    merge: int,
+    pixels: tuple[int, int] = (3136, 1003520),
+    enlarge_thin_sides: bool = False,
+) -> Recipe:
+    preprocessor = preprocessor.with_defaults(**CLIP_COLOURS, patch_size=14, merge_size=2)
+    for key, wanted in (("patch_size", patch), ("merge_size", merge)):
+        if preprocessor.size(key) != wanted:
+            raise preprocessor.error(key, f"does not match the tower's, {wanted}")
+    size = preprocessor.section("size")
+    layout: dict[str, Any] = {"kind": "native", "enlarge_thin_sides": enlarge_thin_sides}
+    # The "edges" are areas, and the older keys override them.
+    limits = zip(
+        ("min_pixels", "max_pixels"), ("shortest_edge", "longest_edge"), pixels, strict=True
+    )
+    for key, edge, default in limits:
+        layout[key] = preprocessor.size(key, size.size(size.first_of(edge, key), default))
+    return recipe(preprocessor, layout, patch, merge=merge)

@@ -1,0 +1,88 @@
+"""Reads SigLIP and CLIP towers, which share their layers and tensor names."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmc_graphs.batch import Heads
+from vlmc_graphs.config import Config
+from vlmc_graphs.layers import Attention
+from vlmc_graphs.readers.common import activation, head_size, plain_mlp
+from vlmc_graphs.vit import Block
+from vlmc_graphs.weights import Linear, Norm, Tensors, Weight, fuse
+
+SIGLIP_DEFAULTS = {
+    "hidden_size": 768,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 12,
+    "num_attention_heads": 12,
+    "image_size": 224,
+    "patch_size": 16,
+    "hidden_act": "gelu_pytorch_tanh",
+    "layer_norm_eps": 1e-6,
+}
+CLIP_DEFAULTS = SIGLIP_DEFAULTS | {
+    "patch_size": 32,
+    "hidden_act": "quick_gelu",
+    "layer_norm_eps": 1e-5,
+}
+
+
+@dataclass(frozen=True)
+class SiglipReader:
+    vision: Config
+    tensors: Tensors
+
+    @property
+    def width(self) -> int:
+        return self.vision.size("hidden_size")
+
+    @property
+    def head_size(self) -> int:
+        return head_size(self.vision, self.width, "num_attention_heads")
+
+    @property
+    def patch_size(self) -> int:
+        return self.vision.size("patch_size")
+
+    @property
+    def side(self) -> int:
+        return self.vision.size("image_size") // self.patch_size
+
+    @property
+    def depth(self) -> int:
+        return self.vision.size("num_hidden_layers")
+
+    def norm(self, name: str) -> Norm:
+        return self.tensors.layer_norm(name, self.width, self.vision.number("layer_norm_eps"))
+
+    def patch(self, bias: bool = True) -> Linear:
+        self.vision.require("num_channels", 3)
+        tensors = self.tensors.under("embeddings.patch_embedding")
+        width, size = self.width, self.patch_size
+        matrix = tensors.matrix("weight", width, 3, size, size).map(
+            lambda w: np.moveaxis(w, 1, -1).reshape(width, -1), width, 3 * size * size
+        )
+        return Linear(matrix, tensors.weight("bias", width) if bias else None)
+
+    def positions(self, class_rows: int = 0) -> Weight:
+        name = "embeddings.position_embedding.weight"
+        return self.tensors.weight(name, class_rows + self.side**2, self.width)
+
+    def blocks(self, count: int) -> list[Block]:
+        """The first `count` blocks; the others play no part."""
+        self.tensors.ignore(*(f"encoder.layers.{depth}.*" for depth in range(count, self.depth)))
+        return [self._block(f"encoder.layers.{depth}") for depth in range(count)]
+
+    def _block(self, name: str) -> Block:
+        layer, width, heads = self.tensors.under(name), self.width, self.width // self.head_size
+        *qkv, out = (
+            layer.linear(f"self_attn.{part}_proj", width, width, True)
+            for part in ("q", "k", "v", "out")
+        )
+        first, second = (self.norm(f"{name}.layer_norm{i}") for i in (1, 2))
+        inner, act = self.vision.size("intermediate_size"), activation(self.vision, "gelu")
+        return Block(
+            Attention(first, fuse(qkv), Heads(heads, heads, self.head_size), out),
+            plain_mlp(layer.under("mlp"), second, inner, act, "fc"),
+        )

@@ -1,0 +1,52 @@
+"""Rotary positions. Every variant is a list of frequencies, each driven by one position axis."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from numpy.typing import NDArray
+
+from vlmc_graphs.batch import Rotation
+
+Frequencies = NDArray[np.float32]
+
+
+@dataclass(frozen=True, eq=False)
+class Rope:
+    frequencies: Frequencies
+    axes: Sequence[int]
+
+    @property
+    def is_multimodal(self) -> bool:
+        return any(self.axes)
+
+    def __call__(self, position: Array) -> Rotation:
+        """position is [rows, axes]."""
+        driving = position[:, :1]
+        for axis in range(1, max(self.axes) + 1):
+            driving = jnp.where(np.equal(self.axes, axis), position[:, axis : axis + 1], driving)
+        angle = driving.astype(jnp.float32) * self.frequencies
+        return Rotation(jnp.cos(angle), jnp.sin(angle))
+
+
+def frequencies(channels: int, theta: float) -> Frequencies:
+    exponents = np.arange(0, channels, 2, dtype=np.float32) / np.float32(channels)
+    return np.reciprocal((theta ** exponents.astype(np.float64)).astype(np.float32))
+
+
+def sectioned_axes(sections: Sequence[int]) -> list[int]:
+    """t t t ... h h h ... w w w ..."""
+    return [axis for axis, count in enumerate(sections) for _ in range(count)]
+
+
+def interleaved_axes(sections: Sequence[int]) -> list[int]:
+    """t h w t h w ..., and t wherever h or w has used up its share."""
+    return [i % 3 if i < 3 * sections[i % 3] else 0 for i in range(sum(sections))]
+
+
+def axial(head_size: int, theta: float) -> Rope:
+    """A tower's 2D positions: half of the pairs turn with y, the other half with x."""
+    half = frequencies(head_size // 2, theta)
+    return Rope(np.tile(half, 2), sectioned_axes([len(half)] * 2))
