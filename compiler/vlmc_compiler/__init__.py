@@ -1,0 +1,1 @@
+"""Checkpoint -> trace -> StableHLO -> link kernels -> IREE -> artifact."""

@@ -1,0 +1,55 @@
+"""Runs the IREE compiler on a linked module."""
+
+import json
+import subprocess
+import tempfile
+from pathlib import Path
+
+from iree.compiler.tools.binaries import find_tool
+
+from vlmc.errors import VlmcError
+from vlmc.manifest import WORKER_STACK_BYTES
+from vlmc_compiler.targets import Target
+
+_FLAGS = (
+    "--iree-input-type=stablehlo",
+    "--iree-hal-target-device=local",
+    "--iree-hal-local-target-device-backends=llvm-cpu",
+    "--iree-llvmcpu-debug-symbols=false",
+    f"--iree-llvmcpu-stack-allocation-limit={WORKER_STACK_BYTES // 2}",
+    # Either of these would make private copies of mapped weights.
+    "--iree-opt-const-eval=false",
+    "--iree-opt-const-expr-hoisting=false",
+    "--iree-vm-bytecode-module-strip-source-map=true",
+    "--iree-scheduling-dump-statistics-format=json",
+)
+
+
+def compile_module(source: str, target: Target, output: Path, in_place: bool = False) -> None:
+    """With `in_place`, fail rather than build a module that copies any tensor.
+
+    Entries declare one page of a state pool and their kernels index past it, so a copy of that
+    tensor would be a wild access at run time.
+    """
+    with tempfile.TemporaryDirectory() as folder:
+        statistics = Path(folder, "statistics.json")
+        command = [
+            find_tool("iree-compile"),
+            "-",
+            *_FLAGS,
+            f"--iree-llvmcpu-target-triple={target.architecture}-unknown-unknown-eabi-elf",
+            "--iree-llvmcpu-target-cpu=generic",
+            f"--iree-llvmcpu-target-cpu-features={','.join('+' + f for f in target.features)}",
+            f"--iree-scheduling-dump-statistics-file={statistics}",
+            f"-o={output}",
+        ]
+        result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+        if result.returncode:
+            cause = next((line for line in result.stderr.splitlines() if "error" in line), None)
+            raise VlmcError(
+                f"IREE could not compile {output.name}; --emit-mlir saves its input: "
+                f"{cause or f'exit status {result.returncode}':.400}"
+            )
+        copies = json.loads(statistics.read_text())["stream-aggregate"]["execution"]["copy-count"]
+    if in_place and copies:
+        raise VlmcError(f"IREE would copy tensors in {output.name}, which must work in place")

@@ -1,0 +1,35 @@
+"""Token lookup in a packed matrix, so that a tied table is stored once."""
+
+from dataclasses import dataclass
+
+from vlmc_compiler.kernels.emitter import Emitter, Kernel
+from vlmc_compiler.kernels.layouts import GROUP, SCALE_WORDS, TILE, WEIGHT_ZERO, MatrixLayout
+
+
+@dataclass(frozen=True)
+class Embed(Kernel):
+    """(live, tokens, table) -> rows."""
+
+    name = "embed"
+    table: MatrixLayout
+
+    @property
+    def groups_per_worker(self) -> int:
+        return 1
+
+    def emit(self, k: Emitter) -> None:
+        table = self.table
+        live, tokens = k.binding("i32"), k.binding("i32")
+        words, out = k.binding(table.element), k.binding()
+        for row in k.share(live.index(0)):
+            token = tokens.index(row)
+            panel, column = words + token // TILE * table.panel_words, token % TILE
+            for i in k.range(0, table.inputs):
+                if table.bits == 32:
+                    out[row * table.inputs + i] = panel[i * TILE + column]
+                    continue
+                group = panel + i // GROUP * table.group_words
+                scale = group[column // 2] >> (column % 2 * 16).to("i32") << 16
+                quad = group[SCALE_WORDS + i % GROUP // 4 * TILE + column]
+                weight = (quad >> (i % 4 * 8).to("i32") & 0xFF) - WEIGHT_ZERO
+                out[row * table.inputs + i] = weight.to("f32") * scale.bits_as("f32")

@@ -1,0 +1,146 @@
+"""Rows times a packed matrix, with bias, activation, gating, residual and requantising fused."""
+
+from dataclasses import dataclass
+
+from vlmc_compiler.kernels.emitter import Buffer, Emitter, Kernel
+from vlmc_compiler.kernels.isa.portable import Portable
+from vlmc_compiler.kernels.layouts import TILE, MatrixLayout, RowLayout
+from vlmc_compiler.kernels.numerics import activate
+from vlmc_compiler.kernels.rows import NormSpec, RowNorm, read_group, write_group, write_row
+from vlmc_compiler.kernels.tiles import PanelProduct
+from vlmc_compiler.kernels.values import Index, Value
+from vlmc_graphs.ops import Activation
+
+_ROW_BLOCK_BYTES = 256 << 10  # the rows that stay in L2 while the matrix streams past
+
+
+@dataclass(frozen=True)
+class Product:
+    """What is computed for each row."""
+
+    isa: Portable
+    matrix: MatrixLayout
+    input_bits: int
+    output_bits: int = 32
+    activation: Activation | None = None
+    biased: bool = False
+    adds_residual: bool = False
+
+    @property
+    def rows_in(self) -> RowLayout:
+        return RowLayout(self.matrix.inputs, self.input_bits)
+
+    @property
+    def rows_out(self) -> RowLayout:
+        return RowLayout(self.matrix.outputs, self.output_bits)
+
+
+class TileWriter:
+    """Declares the bindings (weights, [bias], [residual]) -> y and computes tiles of y."""
+
+    def __init__(self, k: Emitter, product: Product) -> None:
+        self.k, self.product = k, product
+        self.weights = k.binding(product.matrix.element)
+        self.bias = k.optional_binding(product.biased)
+        self.residual = k.optional_binding(product.adds_residual)
+        self.y = k.binding(product.rows_out.element)
+        self.part_size = product.isa.tile_rows[0] * TILE
+        self.totals = k.scratch(product.matrix.parts * self.part_size)
+
+    def __call__(
+        self, x: Buffer, start: Index, stop: Value, tile: Value, expert: Index = 0
+    ) -> None:
+        k, product, matrix = self.k, self.product, self.product.matrix
+        panels = self.weights + (expert * matrix.words + tile * (matrix.parts * matrix.panel_words))
+        for first in k.range(start, stop, product.isa.tile_rows[0]):
+            end = (first + product.isa.tile_rows[0]).min(stop)
+            for part in k.range(0, matrix.parts):
+                for row, rows in k.ladder(first, end, product.isa.tile_rows):
+                    PanelProduct(k, product.isa, matrix, product.rows_in, rows)(
+                        x + row * product.rows_in.words,
+                        panels + part * matrix.panel_words,
+                        self.totals + (part * self.part_size + (row - first) * TILE),
+                    )
+            whole_tiles, left = divmod(matrix.outputs, TILE)
+            if whole_tiles:
+                with k.when(tile < whole_tiles):
+                    self._finish(first, end, tile * TILE, TILE)
+            if left:
+                with k.when(tile.equals(whole_tiles)):
+                    self._finish(first, end, whole_tiles * TILE, left)
+
+    def _finish(self, first: Value, end: Value, column: Index, columns: int) -> None:
+        layout = self.product.rows_out
+        for row in self.k.range(first, end):
+            totals = self.totals + (row - first) * TILE
+
+            def result(at: Index, count: int, row: Value = row, totals: Buffer = totals) -> Value:
+                y = activate(self._biased(totals, 0, column, at, count), self.product.activation)
+                if self.product.matrix.gated:
+                    y = y * self._biased(totals, 1, column, at, count)
+                if self.residual:
+                    y = y + self.residual.load(row * layout.width + column + at, count)
+                return y
+
+            vectors = read_group(self.k, result, 0, columns)
+            write_group(self.y + row * layout.words, layout, column, vectors, columns)
+
+    def _biased(self, totals: Buffer, part: int, column: Index, at: Index, count: int) -> Value:
+        total = totals.load(part * self.part_size + at)
+        if self.bias is None:
+            return total
+        return total + self.bias.load(part * self.product.matrix.outputs + column + at, count)
+
+
+@dataclass(frozen=True)
+class Matmul(Kernel):
+    """(live, prepared rows, weights, [bias], [residual]) -> y."""
+
+    name = "matmul"
+    product: Product
+    short: bool
+
+    @property
+    def groups_per_worker(self) -> int:
+        return 1 if self.short else 8
+
+    def emit(self, k: Emitter) -> None:
+        product, tiles = self.product, self.product.matrix.tiles
+        live, x = k.binding("i32").index(0), k.binding(product.rows_in.element)
+        write_tile = TileWriter(k, product)
+        unit = product.isa.tile_rows[0]
+        largest = max(_ROW_BLOCK_BYTES // (4 * product.rows_in.words), 8 * unit)
+        # Equal blocks of whole register tiles, so that equal shares of them take equal time.
+        blocks, units = live.ceil_div(largest), live.ceil_div(unit)
+        for item in k.share(blocks * tiles):
+            block = item // tiles
+            start, stop = (edge * units // blocks * unit for edge in (block, block + 1))
+            write_tile(x, start, stop.min(live), item % tiles)
+
+
+@dataclass(frozen=True)
+class ShortMatmul(Kernel):
+    """(live, f32 rows, [scale, [bias]], weights, [bias], [residual]) -> y, for a few rows.
+
+    Each workgroup prepares the rows for itself, which costs less than another dispatch.
+    """
+
+    name = "short_matmul"
+    product: Product
+    norm: NormSpec | None
+    rows: int
+
+    @property
+    def groups_per_worker(self) -> int:
+        return 1
+
+    def emit(self, k: Emitter) -> None:
+        layout = self.product.rows_in
+        live, x = k.binding("i32").index(0), k.binding()
+        norm = RowNorm(k, self.norm, layout.width)
+        write_tile = TileWriter(k, self.product)
+        prepared = k.scratch(self.rows * layout.words, layout.element)
+        for row in k.range(0, live):
+            write_row(k, prepared + row * layout.words, layout, norm.reader(x + row * layout.width))
+        for tile in k.share(self.product.matrix.tiles):
+            write_tile(prepared, 0, live, tile)

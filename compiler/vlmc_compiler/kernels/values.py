@@ -1,0 +1,227 @@
+"""Typed MLIR values with arithmetic operators. Scalars and Python numbers broadcast."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+LANES = 16  # the logical vector width on every target; LLVM splits it over narrower registers
+
+
+@dataclass(frozen=True)
+class Type:
+    element: str
+    lanes: int = 0  # 0 for a scalar
+
+    def __str__(self) -> str:
+        return f"vector<{self.lanes}x{self.element}>" if self.lanes else self.element
+
+    @property
+    def is_float(self) -> bool:
+        return self.element.startswith("f")
+
+    @property
+    def bits(self) -> int:
+        return 64 if self.element == "index" else int(self.element[1:])
+
+    def literal(self, number: float) -> str:
+        text = str(number)
+        if self.is_float:
+            text = "0x" + struct.pack(">f" if self.bits == 32 else ">e", number).hex()
+        return f"dense<{text}>" if self.lanes else text
+
+
+INDEX = Type("index")
+F32 = Type("f32")
+FLOATS = Type("f32", LANES)
+WORDS = Type("i32", LANES)
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    name: str
+    type: Type
+    define: Callable[[str, Type], Value]  # emits one operation and returns its result
+
+    def __str__(self) -> str:
+        return self.name
+
+    def __bool__(self) -> bool:
+        raise TypeError("a kernel value is not known while generating; use Emitter.when")
+
+    def __add__(self, other: Operand) -> Value:
+        return self._binary("addf", "addi", other)
+
+    def __sub__(self, other: Operand) -> Value:
+        return self._binary("subf", "subi", other)
+
+    def __rsub__(self, other: float) -> Value:
+        return self.like(other) - self
+
+    def __mul__(self, other: Operand) -> Value:
+        return self._binary("mulf", "muli", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __truediv__(self, other: Operand) -> Value:
+        return self._binary("divf", None, other)
+
+    def __rtruediv__(self, other: float) -> Value:
+        return self.like(other) / self
+
+    def __floordiv__(self, other: Operand) -> Value:
+        return self._binary(None, "divui", other)
+
+    def __mod__(self, other: Operand) -> Value:
+        return self._binary(None, "remui", other)
+
+    def __and__(self, other: Operand) -> Value:
+        return self._binary(None, "andi", other)
+
+    def __or__(self, other: Operand) -> Value:
+        return self._binary(None, "ori", other)
+
+    def __xor__(self, other: Operand) -> Value:
+        return self._binary(None, "xori", other)
+
+    def __lshift__(self, other: Operand) -> Value:
+        return self._binary(None, "shli", other)
+
+    def __rshift__(self, other: Operand) -> Value:
+        return self._binary(None, "shrui", other)
+
+    def __lt__(self, other: Operand) -> Value:
+        return self._compare("olt", "slt", other)
+
+    def __le__(self, other: Operand) -> Value:
+        return self._compare("ole", "sle", other)
+
+    def __gt__(self, other: Operand) -> Value:
+        return self._compare("ogt", "sgt", other)
+
+    def __ge__(self, other: Operand) -> Value:
+        return self._compare("oge", "sge", other)
+
+    def equals(self, other: Operand) -> Value:
+        return self._compare("oeq", "eq", other)
+
+    def max(self, other: Operand) -> Value:
+        """As a comparison and a select, which is one instruction. A NaN in `self` is kept."""
+        return (self < other).select(other, self)
+
+    def min(self, other: Operand) -> Value:
+        return (self > other).select(other, self)
+
+    def ceil_div(self, divisor: int) -> Value:
+        return (self + (divisor - 1)) // divisor
+
+    def select(self, if_true: Operand, if_false: Operand) -> Value:
+        typed = if_true if isinstance(if_true, Value) else if_false
+        assert isinstance(typed, Value)
+        a, b = _matched(typed.spread(self.type.lanes), if_true, if_false)
+        return self.define(f"arith.select {self}, {a}, {b} : {self.type}, {a.type}", a.type)
+
+    def fma(self, factor: Operand, addend: Operand) -> Value:
+        a, b, c = _matched(self, self, factor, addend)
+        kinds = f"({a.type}, {a.type}, {a.type}) -> {a.type}"
+        return self.define(f"llvm.intr.fmuladd({a}, {b}, {c}) : {kinds}", a.type)
+
+    def math(self, function: str) -> Value:
+        return self.define(f"math.{function} {self} : {self.type}", self.type)
+
+    def like(self, number: float) -> Value:
+        return self.define(f"arith.constant {self.type.literal(number)} : {self.type}", self.type)
+
+    def spread(self, lanes: int = LANES) -> Value:
+        if self.type.lanes or not lanes:
+            return self
+        return self._cast("vector.broadcast", Type(self.type.element, lanes))
+
+    def to(self, element: str, unsigned: bool = False) -> Value:
+        """Convert the value. Floats do not convert to integers: see `numerics.round_to_int`."""
+        old, new = self.type, Type(element, self.type.lanes)
+        if old == new:
+            return self
+        if "index" in (old.element, element):
+            return self._cast("arith.index_cast", new)
+        if old.is_float != new.is_float:
+            assert new.is_float
+            return self._cast("arith.sitofp", new)
+        if new.bits < old.bits:
+            return self._cast("arith.truncf" if new.is_float else "arith.trunci", new)
+        widen = "extf" if new.is_float else "extui" if unsigned else "extsi"
+        return self._cast(f"arith.{widen}", new)
+
+    def bits_as(self, element: str) -> Value:
+        lanes = self.type.lanes * self.type.bits // Type(element).bits
+        same_shape = lanes == self.type.lanes
+        return self._cast("arith.bitcast" if same_shape else "vector.bitcast", Type(element, lanes))
+
+    def shuffle(self, lanes: Sequence[int], second: Value | None = None) -> Value:
+        """Pick lanes from this vector followed by `second`."""
+        other = self if second is None else second
+        text = f"vector.shuffle {self}, {other} {list(lanes)} : {self.type}, {other.type}"
+        return self.define(text, Type(self.type.element, len(lanes)))
+
+    def lane(self, lane: int) -> Value:
+        element = self.type.element
+        text = f"vector.extract {self}[{lane}] : {element} from {self.type}"
+        return self.define(text, Type(element))
+
+    def split(self, parts: int) -> list[Value]:
+        size = self.type.lanes // parts
+        return [self.shuffle(range(i * size, (i + 1) * size)) for i in range(parts)]
+
+    def reduce(self, combine: Callable[[Value, Value], Value]) -> Value:
+        """Fold the lanes as a tree, in the same order on every target."""
+        folded = self
+        while folded.type.lanes > 2:
+            folded = combine(*folded.split(2))
+        return combine(folded.lane(0), folded.lane(1))
+
+    def sum(self) -> Value:
+        return self.reduce(Value.__add__)
+
+    def _cast(self, operation: str, new: Type) -> Value:
+        return self.define(f"{operation} {self} : {self.type} to {new}", new)
+
+    def _binary(self, on_floats: str | None, on_integers: str | None, other: Operand) -> Value:
+        a, b = _matched(self, self, other)
+        operation = on_floats if a.type.is_float else on_integers
+        assert operation, f"no such operation on {a.type}"
+        return self.define(f"arith.{operation} {a}, {b} : {a.type}", a.type)
+
+    def _compare(self, on_floats: str, on_integers: str, other: Operand) -> Value:
+        a, b = _matched(self, self, other)
+        operation = f"cmpf {on_floats}" if a.type.is_float else f"cmpi {on_integers}"
+        return self.define(f"arith.{operation}, {a}, {b} : {a.type}", Type("i1", a.type.lanes))
+
+
+Operand = Value | float
+Index = Value | int
+
+
+def concatenate(parts: Sequence[Value]) -> Value:
+    """Join a power of two of equal vectors."""
+    if len(parts) == 1:
+        return parts[0]
+    low, high = concatenate(parts[: len(parts) // 2]), concatenate(parts[len(parts) // 2 :])
+    return low.shuffle(range(2 * low.type.lanes), high)
+
+
+def intrinsic(name: str, result: Type, *arguments: Value) -> Value:
+    names = ", ".join(argument.name for argument in arguments)
+    kinds = ", ".join(str(argument.type) for argument in arguments)
+    text = f'llvm.call_intrinsic "{name}"({names}) : ({kinds}) -> {result}'
+    return arguments[0].define(text, result)
+
+
+def _matched(typed: Value, *operands: Operand) -> list[Value]:
+    values = [x if isinstance(x, Value) else typed.like(x) for x in operands]
+    lanes = max(value.type.lanes for value in (typed, *values))
+    values = [value.spread(lanes) for value in values]
+    if len({value.type for value in values}) > 1:
+        raise TypeError(f"operands differ in type: {[str(value.type) for value in values]}")
+    return values

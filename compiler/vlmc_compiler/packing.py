@@ -1,0 +1,69 @@
+"""Turns a weight's values into the bytes that kernels read, a few rows at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import prod
+
+import numpy as np
+
+from vlmc.errors import VlmcError
+from vlmc_compiler.kernels.layouts import GROUP, TILE, WEIGHT_ZERO, MatrixLayout
+from vlmc_graphs.weights import Values, Weight
+
+_CHUNK_ELEMENTS = 1 << 18  # small enough for the passes over a chunk to stay in cache
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """A weight as it lies in the weights file: packed if it has a layout, else plain f32."""
+
+    weight: Weight
+    layout: MatrixLayout | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        if self.layout is None:
+            return self.weight.shape
+        return (prod(self.weight.shape[:-2]) * self.layout.words,)
+
+    @property
+    def dtype(self) -> type[np.generic]:
+        return np.int32 if self.layout and self.layout.element == "i32" else np.float32
+
+    def chunks(self) -> Iterator[Values]:
+        values, layout = self.weight.load(), self.layout
+        assert values.shape == self.weight.shape, self.weight.name
+        if layout is None:
+            yield self._finite(np.ascontiguousarray(values, np.float32))
+            return
+        step = TILE * max(1, _CHUNK_ELEMENTS // (TILE * layout.inputs))
+        for matrix in values.reshape(-1, layout.parts, layout.outputs, layout.inputs):
+            for start in range(0, layout.outputs, step):
+                panels = self._finite(_panels(matrix[:, start : start + step], layout))
+                yield panels.swapaxes(1, 2).copy() if layout.bits == 32 else _quantize(panels)
+
+    def _finite(self, values: Values) -> Values:
+        if not np.isfinite(values).all():
+            raise VlmcError(f"tensor {self.weight.name.rstrip('+')} holds NaN or infinity")
+        return values
+
+
+def _panels(rows: Values, layout: MatrixLayout) -> Values:
+    """[parts, outputs, inputs] as f32 [panels, TILE, padded inputs]."""
+    parts, outputs, inputs = rows.shape
+    width = inputs if layout.bits == 32 else layout.groups * GROUP
+    padded = np.zeros((parts, outputs + -outputs % TILE, width), np.float32)
+    padded[:, :outputs, :inputs] = rows
+    return padded.reshape(parts, -1, TILE, width).swapaxes(0, 1).reshape(-1, TILE, width)
+
+
+def _quantize(panels: Values) -> Values:
+    groups = panels.reshape(len(panels), TILE, -1, GROUP)
+    # As integers, sizes order as the floats do, and NumPy reduces them much faster.
+    largest = (groups.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
+    exact = np.maximum(largest / np.float32(127), np.float32(1e-30))
+    scales = (exact.view(np.uint32) + 0xFFFF) >> 16  # bf16, rounded up so that nothing clips
+    levels = np.rint(groups / (scales << 16).view(np.float32)[..., None]) + WEIGHT_ZERO
+    quads = levels.astype(np.uint8).view(np.int32).transpose(0, 2, 3, 1)
+    scale_words = np.ascontiguousarray(scales.swapaxes(1, 2), np.uint16).view(np.int32)
+    return np.concatenate([scale_words, quads.reshape(*scale_words.shape[:2], -1)], axis=-1)

@@ -1,0 +1,79 @@
+"""Builds a folder beside its destination and moves it into place only when it is whole."""
+
+import ctypes
+import fcntl
+import glob
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from vlmc.errors import VlmcError
+from vlmc.manifest import MANIFEST_FILE
+
+_CURRENT_DIRECTORY, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+
+
+@contextmanager
+def staged(destination: Path) -> Iterator[Path]:
+    destination = destination.resolve()
+    require_replaceable(destination)
+    destination.parent.mkdir(parents=True, exist_ok=True)
+    prefix = f".{destination.name}.partial-"
+    for abandoned in destination.parent.glob(f"{glob.escape(prefix)}*"):
+        with suppress(OSError), _locked(abandoned):  # a running compile still holds its lock
+            shutil.rmtree(abandoned)
+    staging = destination.with_name(prefix + secrets.token_hex(4))
+    staging.mkdir()
+    try:
+        with _locked(staging):
+            yield staging
+            require_replaceable(destination)
+            _move_into_place(staging, destination)
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)
+
+
+def require_replaceable(destination: Path) -> None:
+    if not destination.exists() or (destination.is_dir() and not any(destination.iterdir())):
+        return
+    try:
+        manifest = json.loads((destination / MANIFEST_FILE).read_bytes())
+        ours = {MANIFEST_FILE, *manifest["files"]} if "vlmc_version" in manifest else None
+    except (OSError, ValueError, TypeError, KeyError):
+        ours = None
+    if ours is None:
+        raise VlmcError(f"{destination} exists and is not an artifact; choose another output")
+    if others := sorted(path.name for path in destination.iterdir() if path.name not in ours):
+        raise VlmcError(f"{destination} holds {others[0]}, which replacing it would delete")
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    descriptor = os.open(folder, os.O_RDONLY)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        yield
+    finally:
+        os.close(descriptor)
+
+
+def _move_into_place(staging: Path, destination: Path) -> None:
+    """Whatever was at the destination ends up at `staging`."""
+    if not destination.exists():
+        staging.rename(destination)
+        return
+    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
+    paths = _CURRENT_DIRECTORY, bytes(staging), _CURRENT_DIRECTORY, bytes(destination)
+    if exchange and exchange(*paths, _EXCHANGE) == 0:
+        return
+    # Without an atomic exchange, a crash between the renames leaves the old artifact here.
+    previous = destination.with_name(f"{destination.name}.previous-{secrets.token_hex(4)}")
+    destination.rename(previous)
+    try:
+        staging.rename(destination)
+    finally:
+        previous.rename(staging if destination.exists() else destination)

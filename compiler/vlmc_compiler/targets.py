@@ -1,0 +1,44 @@
+"""The CPUs that modules are built for: explicit feature lists, each with its kernel primitives."""
+
+import platform
+from dataclasses import dataclass
+
+from vlmc import cpu
+from vlmc.errors import VlmcError
+from vlmc_compiler.kernels.isa.portable import Portable
+from vlmc_compiler.kernels.isa.x86 import Avx2, Avx512, Avx512Vnni
+
+
+@dataclass(frozen=True)
+class Target:
+    name: str
+    architecture: str
+    features: tuple[str, ...]  # as LLVM spells them
+    isa: Portable
+
+
+_V2 = ("cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2")
+_V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
+_V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
+
+# Within an architecture, the best comes first.
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), Avx512Vnni()),
+        Target("x86-64-v4", "x86_64", _V4, Avx512()),
+        Target("x86-64-v3", "x86_64", _V3, Avx2()),
+        Target("x86-64-v2", "x86_64", _V2, Portable()),
+        Target("arm64", "aarch64", ("neon",), Portable()),
+    )
+}
+
+
+def runnable_targets() -> list[Target]:
+    return [t for t in TARGETS.values() if not cpu.missing(t.architecture, t.features)]
+
+
+def host_target() -> Target:
+    if targets := runnable_targets():
+        return targets[0]
+    raise VlmcError(f"no target fits this {platform.machine()} CPU (known: {', '.join(TARGETS)})")
