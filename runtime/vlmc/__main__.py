@@ -1,0 +1,3 @@
+from vlmc.cli import main
+
+main()

@@ -1,0 +1,102 @@
+"""`vlmc chat`: a conversation in the terminal. Each turn continues from the cached ones."""
+
+import shlex
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+
+from vlmc.artifact import only_artifact
+from vlmc.cli import options
+from vlmc.cli.run import Part, opening, show, user_message
+from vlmc.errors import VlmcError
+from vlmc.images.decode import decode_image
+from vlmc.limits import Limits
+from vlmc.model import Model, Options, load
+
+_HELP = "/image PATH adds an image to your next message, /reset starts over, /exit leaves."
+
+
+def chat_command(
+    artifact: options.ArtifactPath = None,
+    system: options.System = None,
+    max_tokens: options.MaxTokens = None,
+    temperature: options.Temperature = None,
+    top_p: options.TopP = None,
+    top_k: options.TopK = None,
+    repetition_penalty: options.RepetitionPenalty = None,
+    seed: options.Seed = None,
+    max_image_tokens: options.MaxImageTokens = None,
+    think: options.Think = False,
+    threads: options.Threads = None,
+    context: options.Context = None,
+    limit: options.LimitSettings = None,
+) -> None:
+    """Chat about images in the terminal."""
+    limits = options.read_limits(limit)
+    model = load(artifact or only_artifact(), threads=threads, context=context, limits=limits)
+    settings = Options(
+        max_tokens=max_tokens,
+        temperature=temperature,
+        top_p=top_p,
+        top_k=top_k,
+        repetition_penalty=repetition_penalty,
+        seed=seed,
+        max_image_tokens=max_image_tokens,
+        think=think,
+    )
+    chat = _Chat(model, system, settings, limits)
+    print(_HELP, file=sys.stderr)
+    for line in _lines():
+        if line in ("/exit", "/quit"):
+            return
+        try:
+            chat.take(line)
+        except VlmcError as error:
+            print(f"error: {error}", file=sys.stderr)
+        except KeyboardInterrupt:
+            print("\nstopped; that turn is forgotten", file=sys.stderr)
+
+
+def _lines() -> Iterator[str]:
+    if interactive := sys.stdin.isatty():
+        with suppress(ImportError):
+            import readline  # noqa: F401  (gives `input` line editing)
+    with suppress(EOFError):
+        while True:
+            if line := input("> " if interactive else "").strip():
+                yield line
+
+
+class _Chat:
+    def __init__(self, model: Model, system: str | None, settings: Options, limits: Limits) -> None:
+        self._model, self._system, self._settings, self._limits = model, system, settings, limits
+        self._history = opening(system)
+        self._images: list[Part] = []
+
+    def take(self, line: str) -> None:
+        command, _, rest = line.partition(" ")
+        if command == "/image":
+            self._attach(rest.strip())
+        elif command == "/reset":
+            self._history, self._images = opening(self._system), []
+        elif command.startswith("/") and command[1:].isalpha():
+            print(_HELP, file=sys.stderr)
+        else:
+            question = user_message(self._images, line)
+            answer = show(self._model.stream([*self._history, question], **self._settings)).text
+            # Templates write their own space after the role.
+            self._history += [question, {"role": "assistant", "content": answer.lstrip()}]
+            self._images = []
+
+    def _attach(self, path: str) -> None:
+        if not path:
+            raise VlmcError("/image needs a path")
+        # A file dragged into a terminal arrives quoted or escaped.
+        with suppress(ValueError, OSError):
+            if not Path(path).exists() and len(words := shlex.split(path)) == 1:
+                path = words[0]
+        image = decode_image(Path(path).expanduser(), path, self._limits)
+        self._images.append({"type": "image", "image": image.pixels, "name": path})
+        for notice in (*image.notices, f"{path} goes with your next message"):
+            print(f"note: {notice}", file=sys.stderr)

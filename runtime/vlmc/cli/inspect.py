@@ -1,0 +1,72 @@
+"""`vlmc inspect`: what an artifact holds. It runs none of the artifact's code."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from vlmc import cpu
+from vlmc.artifact import Artifact, only_artifact
+from vlmc.cli import options
+from vlmc.manifest import TEMPLATE_FILE
+from vlmc.template import ChatTemplate
+
+
+def inspect_command(artifact: options.ArtifactPath = None, as_json: options.Json = False) -> None:
+    """Show an artifact's model, entries, capabilities, targets and sizes."""
+    facts = _facts(Artifact(artifact or only_artifact()))
+    if as_json:
+        print(json.dumps(facts))
+        return
+    facts["bytes"] = {name: f"{size:,}" for name, size in facts["bytes"].items()}
+    for section, values in facts.items():
+        print(section)
+        for name, value in values.items():
+            print(f"  {name:32} {_shown(value)}")
+
+
+def _shown(value: object) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    return ", ".join(map(str, value)) if isinstance(value, list) else str(value)
+
+
+def _facts(artifact: Artifact) -> dict[str, dict[str, Any]]:
+    manifest = artifact.manifest
+    language, vision = manifest.language, manifest.vision
+    template = ChatTemplate(artifact.read(TEMPLATE_FILE).decode(), {})
+    layers = Counter(layer.storage for layer in language.layers)
+    sizes = {name: file.size for name, file in manifest.files.items()}
+    rows = [bucket.rows for bucket in language.buckets]
+    return {
+        "model": {
+            "name": manifest.name,
+            "architecture": manifest.architecture,
+            "quant": manifest.quant,
+            "layers": [f"{count} {storage}" for storage, count in layers.items()],
+            "vocabulary": language.vocabulary,
+            "format": manifest.format,
+            "built with": f"vlmc {manifest.vlmc_version}, IREE {manifest.iree_version}",
+        },
+        "entries": {
+            "token input rows": rows,
+            "embeddings input rows": rows,
+            "vision stages": len(vision.buckets[0].stages),
+            "vision patch rows": [bucket.rows for bucket in vision.buckets],
+        },
+        "capabilities": {
+            "context": language.context,
+            "image layout": vision.recipe.layout.kind,
+            "positions": language.positions,
+            "recurrent state": language.is_recurrent,
+            "sequences in a step": language.sequences,
+            "thinking": template.can_think,
+            "tools": template.takes_tools,
+        },
+        "targets": {
+            build.target: f"this machine lacks {', '.join(gaps)}"
+            if (gaps := cpu.missing(build.architecture, build.features))
+            else "runs here"
+            for build in manifest.builds
+        },
+        "bytes": sizes | {"total": sum(sizes.values())},
+    }

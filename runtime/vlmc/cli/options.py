@@ -1,0 +1,44 @@
+"""The arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import ValidationError
+from typer import Argument, Option
+
+from vlmc.errors import VlmcError, describe_invalid
+from vlmc.limits import Limits
+
+ArtifactPath = Annotated[
+    Path | None, Argument(metavar="[ARTIFACT]", help="Default: the only one under artifacts/.")
+]
+Images = Annotated[
+    list[str] | None, Option("--image", metavar="PATH", help="Repeatable; - reads standard input.")
+]
+System = Annotated[str | None, Option(help="A system message.")]
+MaxTokens = Annotated[int | None, Option(help="The longest answer. Default: 1024.")]
+Temperature = Annotated[float | None, Option(help="0 is greedy. Default: the checkpoint's.")]
+TopP = Annotated[float | None, Option(help="Default: the checkpoint's.")]
+TopK = Annotated[int | None, Option(help="0 is off. Default: the checkpoint's.")]
+RepetitionPenalty = Annotated[float | None, Option(help="Default: the checkpoint's.")]
+Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
+Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
+MaxImageTokens = Annotated[int | None, Option(help="The most tokens that one image may take.")]
+Think = Annotated[bool, Option("--think", help="Let a model that can think do so.")]
+Threads = Annotated[int | None, Option(help="Default: one for each physical core.")]
+Context = Annotated[
+    int | None, Option(help="The most tokens of a sequence. Default: the model's, up to 32768.")
+]
+LimitSettings = Annotated[
+    list[str] | None,
+    Option("--limit", metavar="NAME=N", help=f"Repeatable: {', '.join(Limits.model_fields)}."),
+]
+Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def read_limits(settings: list[str] | None) -> Limits:
+    pairs = (setting.partition("=") for setting in settings or ())
+    try:
+        return Limits.model_validate({name: value for name, _, value in pairs})
+    except ValidationError as error:
+        raise VlmcError(f"--limit {describe_invalid(error)}") from None

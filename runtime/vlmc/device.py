@@ -1,0 +1,92 @@
+"""IREE's CPU device: worker threads, loaded modules, and arrays that both sides can see."""
+
+import mmap
+import threading
+from collections.abc import Iterable, Sequence
+from math import prod
+from typing import Any, NamedTuple
+
+import iree.runtime as rt
+import numpy as np
+from iree.runtime import _binding
+from numpy.typing import DTypeLike, NDArray
+
+from vlmc.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
+
+_ELEMENTS = {
+    "float16": rt.HalElementType.FLOAT_16,
+    "float32": rt.HalElementType.FLOAT_32,
+    "int32": rt.HalElementType.INT_32,
+}
+_flags_lock = threading.Lock()  # IREE's flags are global, and a new driver reads them
+
+# IREE's handle on an array, which entries take and return.
+View = Any
+
+
+class Shared(NamedTuple):
+    """One array as NumPy and IREE see it. The view does not keep the memory alive; this does."""
+
+    array: NDArray[Any]
+    view: View
+
+
+def zero_pages(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
+    """Aligned zeros that take no memory until they are written."""
+    size = prod(shape) * np.dtype(dtype).itemsize
+    flags = mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+    return np.frombuffer(mmap.mmap(-1, size, flags), dtype).reshape(shape)
+
+
+class Device:
+    """Not thread-safe, though calls release the GIL."""
+
+    def __init__(self, modules: Iterable[bytes], weights: memoryview, threads: int) -> None:
+        with _flags_lock:
+            rt.flags.parse_flags(
+                f"--task_topology_group_count={threads}",
+                f"--task_worker_stack_size={WORKER_STACK_BYTES}",
+            )
+            self._device = _binding.create_hal_driver("local-task").create_default_device()
+        self._weights = weights  # parameters point into it
+        instance = rt.VmInstance()
+        index = rt.ParameterIndex()
+        index.load_from_file_handle(rt.FileHandle.wrap_memory(weights), "safetensors")
+        self._modules = [rt.VmModule.copy_buffer(instance, module) for module in modules]
+        support = [
+            rt.create_io_parameters_module(instance, index.create_provider(scope=WEIGHTS_SCOPE)),
+            rt.create_hal_module(instance, self._device),
+        ]
+        self._context = rt.VmContext(instance, [*support, *self._modules])
+        self._functions = {
+            f"{module.name}.{name}": module.lookup_function(name)
+            for module in self._modules
+            for name in module.function_names
+        }
+
+    def allocate(
+        self, shape: Sequence[int], dtype: str, declared_shape: Sequence[int] | None = None
+    ) -> Shared:
+        array = zero_pages(shape, dtype)
+        buffer = self._device.allocator.import_host_allocation(
+            array,
+            rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE,
+            rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING,
+        )
+        return Shared(array, rt.HalBufferView(buffer, declared_shape or shape, _ELEMENTS[dtype]))
+
+    def arguments(self, views: Sequence[View]) -> Any:
+        packed = rt.VmVariantList(len(views))
+        for view in views:
+            packed.push_ref(view)
+        return packed
+
+    def call(self, function: str, arguments: Any, outputs: int) -> list[View]:
+        """The first `outputs` results."""
+        results = rt.VmVariantList(outputs)
+        self._context.invoke(self._functions[function], arguments, results)
+        return [results.get_as_object(i, rt.HalBufferView) for i in range(outputs)]
+
+    def read(self, view: View, rows: int | None = None, dtype: str = "float32") -> NDArray[Any]:
+        """A copy of the first rows, since IREE reuses the memory of results."""
+        return np.array(view.map().asarray(view.shape, np.dtype(dtype))[:rows])

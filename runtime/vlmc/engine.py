@@ -1,0 +1,178 @@
+"""Continuous batching: each step admits, encodes a slice of an image, runs rows and samples."""
+
+import threading
+import time
+from collections import deque
+from math import prod
+
+import numpy as np
+
+from vlmc import cpu
+from vlmc.artifact import Artifact
+from vlmc.device import Device
+from vlmc.encoder import Encoder
+from vlmc.errors import VlmcError
+from vlmc.executor import Floats, LanguageExecutor
+from vlmc.images.prepare import FeatureCache, PreparedImage
+from vlmc.job import Job
+from vlmc.limits import Limits
+from vlmc.manifest import Language
+from vlmc.prompting import PromptBuilder
+from vlmc.results import Generation
+from vlmc.scheduler import Capacity, Chunk, Scheduler, Track
+
+DEFAULT_CONTEXT = 32768
+_DEFAULT_CACHE_BYTES = 1 << 30
+_PREFIXES, _SNAPSHOTS = 64, 16  # a snapshot of recurrent state takes tens of megabytes
+
+
+class Engine:
+    """Has no thread of its own: whoever waits for a result calls `step`, from any thread."""
+
+    def __init__(
+        self,
+        artifact: Artifact,
+        threads: int | None = None,
+        context: int | None = None,
+        cache_tokens: int | None = None,
+        limits: Limits | None = None,
+    ) -> None:
+        self.manifest = manifest = artifact.manifest
+        language = manifest.language
+        self.context = min(language.context, DEFAULT_CONTEXT) if context is None else context
+        if not 2 <= self.context <= language.context:
+            raise VlmcError(f"context must be from 2 to the model's {language.context} tokens")
+        self.threads = cpu.default_threads() if threads is None else threads
+        if not 1 <= self.threads <= 256:
+            raise VlmcError("threads must be from 1 to 256")
+        capacity = _capacity(language, self.context, cache_tokens)
+
+        self.build = artifact.runnable_build()
+        modules = [artifact.read(name) for name in (self.build.language, self.build.vision)]
+        self.features = FeatureCache()
+        self.prompts = PromptBuilder(artifact, self.context, limits or Limits(), self.features)
+        device = Device(modules, artifact.map_weights(), self.threads)
+        self.executor = LanguageExecutor(device, language, capacity.pages, capacity.slots)
+        self.encoder = Encoder(device, manifest.vision, self.features)
+        self.scheduler = Scheduler(capacity, self.executor)
+        self._arriving: deque[Job] = deque()
+        self._jobs: dict[Track, Job] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def active(self) -> int:
+        return len(self.scheduler.running)
+
+    @property
+    def queued(self) -> int:
+        return len(self._arriving) + len(self.scheduler.waiting)
+
+    def submit(self, job: Job) -> None:
+        self._arriving.append(job)
+
+    def step(self) -> bool:
+        """False if there was nothing to do."""
+        with self._lock:
+            self.reap()
+            self.scheduler.admit()
+            self._encode_slice()
+            if chunks := self.scheduler.plan():
+                self._compute(chunks)
+            return bool(chunks or self._jobs)
+
+    def reap(self) -> None:
+        """Take in new jobs, and free what cancelled ones hold."""
+        with self._lock:
+            while self._arriving:
+                job = self._arriving.popleft()
+                self._jobs[job.track] = job
+                self.scheduler.add(job.track)
+            for job in [job for job in self._jobs.values() if job.cancelled]:
+                self._end(job, None)
+
+    def fail_all(self, error: Exception) -> None:
+        """For when the engine itself has broken, so it relies on no other part."""
+        jobs = [*self._jobs.values(), *self._arriving]
+        self._jobs.clear()
+        self._arriving.clear()
+        for job in jobs:
+            job.listener(error)
+
+    def forget(self) -> None:
+        """Empty the caches of image embeddings and prefixes."""
+        with self._lock:
+            self.features.clear()
+            while self.scheduler.prefixes.evict():
+                pass
+
+    def _encode_slice(self) -> None:
+        needy = [(self._jobs[t], i) for t in self.scheduler.running if (i := self._next_image(t))]
+        if not needy:
+            self.encoder.abandon()
+            return
+        job, image = needy[0]
+        start = time.perf_counter()
+        try:
+            self.encoder.advance(image)
+        except Exception as error:
+            self._end(job, error)
+        job.vision_s += time.perf_counter() - start
+
+    def _next_image(self, track: Track) -> PreparedImage | None:
+        """The first image that the sequence still needs; those in a cached prefix it does not."""
+        spans = (span for span in self._jobs[track].prompt.spans if span.stop > track.computed)
+        image = next((s.image for s in spans if not self.encoder.has_features(s.image)), None)
+        track.blocked = image is not None
+        return image
+
+    def _compute(self, chunks: list[Chunk]) -> None:
+        jobs = [self._jobs[chunk.track] for chunk in chunks]
+        start = time.perf_counter()
+        try:
+            runs = [job.run(chunk) for job, chunk in zip(jobs, chunks, strict=True)]
+            logits = iter(self.executor.step(runs))
+        except BaseException as error:
+            # The step may have changed any of their state. An interrupt is nobody's failure.
+            for job in reversed(jobs):
+                self.scheduler.restart(job.track)
+                if isinstance(error, Exception):
+                    self._end(job, error)
+            if isinstance(error, Exception):
+                return
+            raise
+        elapsed = time.perf_counter() - start
+        for job, chunk in zip(jobs, chunks, strict=True):
+            self.scheduler.commit(chunk)
+            job.prefill_s += 0 if job.is_decoding else elapsed
+            if chunk.is_last:
+                self._sample(job, next(logits))
+
+    def _sample(self, job: Job, logits: Floats) -> None:
+        try:
+            if result := job.advance(logits, self.manifest.text.stop_tokens, self.context):
+                self._end(job, result)
+        except Exception as error:
+            self._end(job, error)
+
+    def _end(self, job: Job, outcome: Generation | Exception | None) -> None:
+        self.scheduler.remove(job.track, remember=isinstance(outcome, Generation))
+        if self._jobs.pop(job.track, None) and outcome is not None:
+            job.listener(outcome)
+
+
+def _capacity(language: Language, context: int, cache_tokens: int | None) -> Capacity:
+    if cache_tokens is None:
+        paged = (t for layer in language.layers if layer.storage == "paged" for t in layer.tensors)
+        page_bytes = sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in paged)
+        affordable = _DEFAULT_CACHE_BYTES // max(page_bytes, 1) * language.page_rows
+        cache_tokens = max(context, min(affordable, language.sequences * context))
+    if cache_tokens < context:
+        raise VlmcError(f"a cache of {cache_tokens} tokens cannot hold the context of {context}")
+    return Capacity(
+        pages=-(-cache_tokens // language.page_rows),
+        page_rows=language.page_rows,
+        sequences=language.sequences,
+        step_rows=language.buckets[-1].rows,
+        prefixes=_SNAPSHOTS if language.is_recurrent else _PREFIXES,
+        recurrent=language.is_recurrent,
+    )

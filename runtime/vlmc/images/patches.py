@@ -1,0 +1,85 @@
+"""Turns one piece of an image into the tower's inputs."""
+
+from functools import lru_cache
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image
+
+from vlmc.manifest import ImageRecipe
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def normalized_pixels(recipe: ImageRecipe, piece: Image.Image) -> NDArray[np.float32]:
+    """[height, width, 3]."""
+    lines = np.asarray(piece).reshape(piece.height, -1)
+    scale, shift = np.divide(recipe.rescale, recipe.std), np.divide(recipe.mean, recipe.std)
+    # Whole lines at a time: NumPy is slow on an innermost axis of 3.
+    pixels: NDArray[np.float32] = lines * np.tile(scale.astype(np.float32), piece.width)
+    pixels -= np.tile(shift.astype(np.float32), piece.width)
+    return pixels.reshape(piece.height, piece.width, 3)
+
+
+def tower_inputs(recipe: ImageRecipe, piece: Image.Image) -> Arrays:
+    size = recipe.patch
+    rows, columns = piece.height // size, piece.width // size
+    geometry = _geometry(recipe, rows, columns)
+    pixels = normalized_pixels(recipe, piece)[: rows * size, : columns * size]
+    y, x = geometry["coordinates"].T
+    patches = pixels.reshape(rows, size, columns, size * 3)[y, :, x].reshape(len(y), -1)
+    if recipe.class_rows:
+        patches = np.vstack([np.zeros_like(patches[:1]), patches])
+    return geometry | {"patches": patches, "live": np.array([len(patches)])}
+
+
+def in_reading_order(recipe: ImageRecipe, inputs: Arrays, features: NDArray[Any]) -> NDArray[Any]:
+    """The tower's output rows, with the window order undone and the class row dropped."""
+    return (
+        features[np.argsort(inputs["blocks"])] if recipe.window else features[recipe.dropped_rows :]
+    )
+
+
+def axis_taps(
+    length: int, source: int, sampling: Literal["exact", "corners", "centres"]
+) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """Linear interpolation from `source` points to `length`: [length, 2] indices and weights."""
+    at = np.arange(length, dtype=np.float64)
+    if sampling == "corners":
+        at = at * (source - 1) / max(length - 1, 1)
+    elif sampling == "centres":
+        at = (at + 0.5) * source / length - 0.5
+    below = np.floor(at)
+    taps = np.stack([below, below + 1], axis=1).clip(0, source - 1).astype(np.int64)
+    return taps, np.stack([1 - (at - below), at - below], axis=1).astype(np.float32)
+
+
+@lru_cache(maxsize=4)
+def _geometry(recipe: ImageRecipe, rows: int, columns: int) -> Arrays:
+    """Patches go window by window, and within a window block by block."""
+    merge = recipe.merge
+    block_y, block_x = np.indices((rows // merge, columns // merge)).reshape(2, -1)
+    window = recipe.window or max(rows, columns)
+    windows = block_y // window * columns + block_x // window
+    blocks = np.argsort(windows, kind="stable")
+    inner_y, inner_x = np.indices((merge, merge)).reshape(2, -1)
+    y = (block_y[blocks, None] * merge + inner_y).ravel()
+    x = (block_x[blocks, None] * merge + inner_x).ravel()
+    owner = windows[blocks].repeat(merge**2)
+    bounds = [np.searchsorted(owner, owner, "left"), np.searchsorted(owner, owner, "right")]
+    geometry = {
+        "blocks": blocks,
+        "coordinates": np.stack([y, x], 1),
+        "windows": np.stack(bounds, 1),
+    }
+    if table := recipe.positions:
+        (y_taps, y_weights), (x_taps, x_weights) = (
+            axis_taps(length, table.side, table.sampling) for length in (rows, columns)
+        )
+        taps = (y_taps[y, :, None] * table.side + x_taps[x, None, :]).reshape(-1, 4)
+        weights = (y_weights[y, :, None] * x_weights[x, None, :]).reshape(-1, 4)
+        if recipe.class_rows:
+            taps, weights = np.vstack([[0] * 4, taps + 1]), np.vstack([[1, 0, 0, 0], weights])
+        geometry |= {"taps": taps, "tap_weights": weights}
+    return geometry

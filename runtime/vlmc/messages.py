@@ -1,0 +1,122 @@
+"""Reads chat messages, in the OpenAI or the transformers spelling, into one checked form."""
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from PIL import Image
+
+from vlmc.errors import VlmcError
+from vlmc.images.decode import ImageSource
+
+Message = Mapping[str, Any]
+_ROLES = {"system", "developer", "user", "assistant", "tool"}
+_DETAILS = (None, "auto", "low", "high")
+
+
+@dataclass(frozen=True)
+class Url:
+    text: str
+
+
+@dataclass(frozen=True)
+class ImagePart:
+    source: ImageSource | Url
+    name: str  # for errors and notices
+    low_detail: bool = False
+
+
+@dataclass(frozen=True)
+class Conversation:
+    messages: list[dict[str, Any]]  # as templates want them: content is always a list of parts
+    images: list[ImagePart]
+
+
+def read_messages(messages: Sequence[Message], allow_files: bool = True) -> Conversation:
+    if not isinstance(messages, list | tuple) or not messages:
+        raise VlmcError("messages must be a list of at least one message")
+    conversation = Conversation([], [])
+    for number, message in enumerate(messages):
+        where = f"messages[{number}]"
+        role = message.get("role") if isinstance(message, Mapping) else None
+        if not isinstance(role, str) or role not in _ROLES:
+            raise VlmcError(f"{where} needs a role, one of {', '.join(sorted(_ROLES))}")
+        if message.get("audio") is not None:
+            raise VlmcError(f"{where} has audio, which vlmc does not take")
+        parts = _read_content(message.get("content"), where, conversation.images, allow_files)
+        read = {"role": "system" if role == "developer" else role, "content": parts}
+        if message.get("tool_calls"):
+            read["tool_calls"] = _read_tool_calls(message["tool_calls"], where)
+        if isinstance(reasoning := message.get("reasoning_content"), str):
+            read["reasoning_content"] = reasoning
+        _append(conversation.messages, read)
+    return conversation
+
+
+def _append(messages: list[dict[str, Any]], message: dict[str, Any]) -> None:
+    """Many templates read one system message only, and only its first part."""
+    if message["role"] == "system":
+        if messages and messages[-1]["role"] == "system":
+            message["content"] = messages.pop()["content"] + message["content"]
+        if all(part["type"] == "text" for part in message["content"]):
+            text = "\n\n".join(part["text"] for part in message["content"])
+            message["content"] = [{"type": "text", "text": text}]
+    messages.append(message)
+
+
+def _read_content(
+    content: object, where: str, images: list[ImagePart], allow_files: bool
+) -> list[dict[str, str]]:
+    if content is None or content == [] or isinstance(content, str):
+        content = [{"type": "text", "text": content or ""}]
+    if not isinstance(content, list | tuple):
+        raise VlmcError(f"{where}.content must be a string or a list of parts")
+    parts = []
+    for number, part in enumerate(content):
+        name = f"{where}.content[{number}]"
+        kind = str(part.get("type")) if isinstance(part, Mapping) else None
+        if kind == "text" and isinstance(part.get("text"), str):
+            parts.append({"type": "text", "text": part["text"]})
+        elif kind in ("image", "image_url"):
+            images.append(_read_image(part, name, allow_files))
+            parts.append({"type": "image"})
+        elif kind and (medium := next((m for m in ("audio", "video") if m in kind), None)):
+            raise VlmcError(f"{name} is {medium}, which vlmc does not take")
+        elif kind == "text":
+            raise VlmcError(f"{name}.text must be a string")
+        else:
+            raise VlmcError(f"{name} has type {kind!r:.40}; use text, image or image_url")
+    return parts
+
+
+def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImagePart:
+    detail = part.get("detail")
+    url = part.get("image_url", part.get("url"))
+    if isinstance(url, Mapping):
+        url, detail = url.get("url"), url.get("detail", detail)
+    if detail not in _DETAILS:
+        raise VlmcError(f"{name} has detail {detail!r:.40}; use auto, low or high")
+    if isinstance(url, str):
+        return ImagePart(Url(url), name, detail == "low")
+    source = part.get("image", part.get("path"))
+    if not allow_files or not isinstance(source, str | os.PathLike | bytes | Image.Image):
+        wanted = "an image (a path, bytes or a PIL image) or " if allow_files else ""
+        raise VlmcError(f"{name} needs {wanted}an image_url")
+    if isinstance(source, str) and source[:8].lower().startswith(("data:", "http://", "https://")):
+        return ImagePart(Url(source), name, detail == "low")
+    if isinstance(source, str | os.PathLike):
+        name = os.fspath(source)
+    return ImagePart(source, str(part.get("name", name)), detail == "low")
+
+
+def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+    try:
+        functions = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
+        parsed = [(n, json.loads(a or "{}") if isinstance(a, str) else a) for n, a in functions]
+    except (TypeError, KeyError, ValueError, RecursionError):
+        parsed = []
+    if not parsed or not all(isinstance(n, str) and isinstance(a, dict) for n, a in parsed):
+        raise VlmcError(f"{where}.tool_calls must be functions with a name and JSON arguments")
+    return [{"type": "function", "function": {"name": n, "arguments": a}} for n, a in parsed]

@@ -1,0 +1,62 @@
+"""Renders a checkpoint's chat template in a sandbox, in the dialect that transformers accepts."""
+
+import json
+from collections.abc import Mapping
+from datetime import datetime
+from typing import Any, NoReturn
+
+from jinja2 import TemplateError, ext, meta, nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from vlmc.errors import VlmcError, first_line
+
+
+class _GenerationTag(ext.Extension):
+    """`{% generation %}` marks text for training and changes nothing here."""
+
+    tags = {"generation"}  # noqa: RUF012  (Jinja declares it so)
+
+    def parse(self, parser: Parser) -> list[nodes.Node]:
+        next(parser.stream)
+        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+
+
+def _refuse(message: str) -> NoReturn:
+    raise TemplateError(message)
+
+
+def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+class ChatTemplate:
+    def __init__(self, source: str, tokens: Mapping[str, str]) -> None:
+        environment = ImmutableSandboxedEnvironment(
+            trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+        )
+        environment.filters["tojson"] = _to_json
+        environment.globals |= {"raise_exception": _refuse}
+        environment.globals |= {"strftime_now": lambda form: datetime.now().strftime(form)}
+        try:
+            tree = environment.parse(source)
+            self.variables = frozenset(meta.find_undeclared_variables(tree))
+            self._template = environment.from_string(tree)
+        except TemplateError as error:
+            raise VlmcError(f"the chat template is invalid: {first_line(error)}") from None
+        self._tokens = dict(tokens)
+
+    @property
+    def can_think(self) -> bool:
+        return "enable_thinking" in self.variables
+
+    @property
+    def takes_tools(self) -> bool:
+        return "tools" in self.variables
+
+    def render(self, **variables: object) -> str:
+        try:
+            return self._template.render(self._tokens | variables)
+        except Exception as error:  # a template is a program, and can fail in any way
+            cause = first_line(error)
+            raise VlmcError(f"the model's chat template refuses these messages: {cause}") from None
