@@ -1,0 +1,1 @@
+"""Compares an artifact with transformers. It shares no model code with the compiler."""

@@ -1,0 +1,72 @@
+import functools
+from pathlib import Path
+
+import pytest
+from filelock import FileLock
+
+from support.checkpoints import write_checkpoint
+from support.specs import SPECS
+
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+
+
+class Zoo:
+    """Checkpoints and artifacts, each built once for a whole run and all its workers."""
+
+    def __init__(self, root):
+        self.root = root
+
+    def _once(self, name, build):
+        path = self.root / name
+        with FileLock(self.root / f"{name}.lock"):
+            if not (done := self.root / f"{name}.done").exists():
+                build(path)
+                done.touch()
+        return path
+
+    def checkpoint(self, name):
+        from vlmc.hub import checkpoint_folder
+
+        if name == "real":
+            return checkpoint_folder(SMOLVLM)
+        shards = 3 if name == "llava_1_5" else 1
+        return self._once(name, lambda path: write_checkpoint(path, SPECS[name], shards))
+
+    def artifact(self, name, quant="q8"):
+        from vlmc_compiler.pipeline import compile_model
+
+        model = SMOLVLM if name == "real" else str(self.checkpoint(name))
+        return self._once(f"{name}-{quant}", lambda path: compile_model(model, path, quant))
+
+    def engine(self, name, quant="q8", **options):
+        from vlmc.artifact import Artifact
+        from vlmc.engine import Engine
+
+        return Engine(Artifact(self.artifact(name, quant)), **options)
+
+    def reference(self, name):
+        return _reference(self.checkpoint(name))
+
+
+@functools.lru_cache(maxsize=2)
+def _reference(folder):
+    from vlmc_verify.reference import Reference
+
+    return Reference(folder)
+
+
+@pytest.fixture(scope="session")
+def zoo(tmp_path_factory, worker_id):
+    base = tmp_path_factory.getbasetemp()
+    root = (base if worker_id == "master" else base.parent) / "zoo"
+    root.mkdir(exist_ok=True)
+    return Zoo(root)
+
+
+@pytest.fixture(scope="session")
+def published():
+    """Other people's files, which are not part of the repository."""
+    folder = Path(__file__).parents[2] / "shared" / "published"
+    if not folder.is_dir():
+        pytest.skip("the published configs are not beside the checkout")
+    return folder

@@ -1,0 +1,26 @@
+"""Runs the installed command."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+VLMC = str(Path(sys.executable).with_name("vlmc"))
+
+
+def vlmc(*arguments, check=True, **options):
+    result = subprocess.run(
+        [VLMC, *map(str, arguments)], capture_output=True, **{"text": True} | options
+    )
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+def refusal(*arguments, **options):
+    """The one line that a failing command ends with."""
+    result = vlmc(*arguments, check=False, **options)
+    assert result.returncode == 1, result.stderr
+    assert result.stdout == ""
+    assert "Traceback" not in result.stderr
+    [line] = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
+    assert result.stderr.endswith(line + "\n")
+    return line

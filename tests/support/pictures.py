@@ -1,0 +1,30 @@
+"""Images and messages for tests."""
+
+import io
+
+import numpy as np
+from PIL import Image
+
+
+def picture(width, height, seed=0):
+    """Smooth patches of colour with noise on top, so that no two patches look alike."""
+    rng = np.random.default_rng(seed)
+    coarse = Image.fromarray(rng.integers(0, 200, (7, 9, 3), np.uint8))
+    smooth = np.asarray(coarse.resize((width, height), Image.Resampling.BILINEAR))
+    return Image.fromarray(smooth + rng.integers(0, 56, (height, width, 3), np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    buffer = io.BytesIO()
+    image.save(buffer, kind, **options)
+    return buffer.getvalue()
+
+
+def user(*parts):
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image", "image": part}
+        for part in parts
+    ]
+    return {"role": "user", "content": content}

@@ -1,0 +1,77 @@
+"""Checkpoints made of the published settings files, unchanged, and random weights."""
+
+import json
+import shutil
+
+from support import specs
+from support.checkpoints import tensor_list, write_tensors, write_tokenizer
+
+_QWEN2 = specs.numbered(151643, *specs.TURNS)
+_QWEN_VL = _QWEN2 | {"<|vision_start|>": 151652, "<|vision_end|>": 151653}
+_QWEN_VL |= {"<|image_pad|>": 151655, "<|video_pad|>": 151656}
+_QWEN35 = specs.numbered(248044, *specs.TURNS) | {"<|image_pad|>": 248056, "<|video_pad|>": 248057}
+_QWEN35 |= {"<|vision_start|>": 248053, "<|vision_end|>": 248054}
+_SENTENCEPIECE = specs.numbered(0, "<unk>", "<s>", "</s>")
+_LLAMA = _SENTENCEPIECE | specs.numbered(32000, "<image>", "<pad>")
+_PADDLE = _SENTENCEPIECE | {"<|IMAGE_PLACEHOLDER|>": 100295, "<|begin_of_sentence|>": 100273}
+_PADDLE |= specs.numbered(101305, "<|IMAGE_START|>", "<|IMAGE_END|>", "<|video_pad|>")
+
+# name -> (the small spec with the same conventions, special tokens)
+MODELS = {
+    "llava-interleave-qwen-0.5b-hf": (specs.INTERLEAVE, _QWEN2 | {"<image>": 151646}),
+    "llava-1.5-7b-hf": (specs.LLAVA_15, _LLAMA),
+    "llava-v1.6-mistral-7b-hf": (specs.LLAVA_NEXT, _LLAMA),
+    "llava-onevision-qwen2-0.5b-ov-hf": (
+        specs.ONEVISION,
+        _QWEN2 | specs.numbered(151646, "<image>", "<video>"),
+    ),
+    "Qwen2-VL-2B-Instruct": (specs.QWEN2_VL, _QWEN_VL),
+    "Qwen2.5-VL-3B-Instruct": (specs.QWEN2_5_VL, _QWEN_VL),
+    "Qwen3-VL-2B-Instruct": (specs.QWEN3_VL, _QWEN_VL),
+    "Qwen3.5-0.8B": (specs.QWEN3_5, _QWEN35),
+    "Qwen3.5-9B": (specs.QWEN3_5, _QWEN35),
+    "Qwen3.5-35B-A3B": (specs.QWEN3_5_MOE, _QWEN35),
+    "PaddleOCR-VL": (specs.PADDLEOCR_VL, _PADDLE),
+}
+# The nearest file to one of which no published copy is at hand.
+_STAND_INS = {
+    "preprocessor_config.json": (
+        "preprocessor_config.finetune.json",
+        "../Qwen3.5-0.8B/preprocessor_config.json",
+    ),
+    "chat_template.jinja": ("chat_template.v1.5.jinja",),
+}
+
+
+def write_published(published, name, folder, hollow=False, changes=None):
+    """`changes` shrink the config. Without them, tensors follow the published listing."""
+    spec, special = MODELS[name]
+    source = published / name
+    folder.mkdir(parents=True)
+    for path in source.iterdir():
+        if path.name.count(".") == 1:
+            shutil.copyfile(path, folder / path.name)
+    for wanted, others in _STAND_INS.items():
+        found = [source / other for other in others if (source / other).exists()]
+        if found and not (folder / wanted).exists():
+            shutil.copyfile(found[0], folder / wanted)
+    settings = folder / "tokenizer_config.json"
+    if not settings.exists():
+        settings.write_text(json.dumps(spec.tokenizer))
+    listed = json.loads(settings.read_text()).get("added_tokens_decoder", {})
+    plain = [token["content"] for token in listed.values() if not token["special"]]
+    write_tokenizer(folder, special | {t["content"]: int(n) for n, t in listed.items()}, plain)
+    if changes:
+        config = specs.merged(json.loads((folder / "config.json").read_text()), changes)
+        (folder / "config.json").write_text(json.dumps(config))
+
+    listing = source / "tensors.derived.tsv"
+    if listing.exists() and not changes:
+        rows = (line.split("\t") for line in listing.read_text().splitlines()[1:])
+        tensors = {n: (code, tuple(map(int, shape.split(",")))) for n, code, shape in rows}
+    else:
+        tensors = tensor_list(folder, spec.renames, spec.dtype)
+    shards = {"llava-1.5-7b-hf": 3, "Qwen3.5-9B": 4, "Qwen3.5-35B-A3B": 14}.get(name, 1)
+    pattern = "model.safetensors-{:05}-of-{:05}.safetensors" if "Qwen3.5" in name else None
+    write_tensors(folder, tensors, shards, hollow, pattern)
+    return tensors
