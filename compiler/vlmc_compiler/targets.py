@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 from vlmc import cpu
 from vlmc.errors import VlmcError
+from vlmc_compiler.kernels.isa.arm import Neon, NeonDot
 from vlmc_compiler.kernels.isa.portable import Portable
-from vlmc_compiler.kernels.isa.x86 import Avx2, Avx512, Avx512Vnni
+from vlmc_compiler.kernels.isa.x86 import Avx2, Avx512, Avx512Vnni, Sse
 
 
 @dataclass(frozen=True)
@@ -28,8 +29,9 @@ TARGETS = {
         Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), Avx512Vnni()),
         Target("x86-64-v4", "x86_64", _V4, Avx512()),
         Target("x86-64-v3", "x86_64", _V3, Avx2()),
-        Target("x86-64-v2", "x86_64", _V2, Portable()),
-        Target("arm64", "aarch64", ("neon",), Portable()),
+        Target("x86-64-v2", "x86_64", _V2, Sse()),
+        Target("arm64-dotprod", "aarch64", ("neon", "dotprod"), NeonDot()),
+        Target("arm64", "aarch64", ("neon",), Neon()),
     )
 }
 

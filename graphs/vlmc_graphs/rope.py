@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from math import tau
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,8 +28,17 @@ class Rope:
         driving = position[:, :1]
         for axis in range(1, max(self.axes) + 1):
             driving = jnp.where(np.equal(self.axes, axis), position[:, axis : axis + 1], driving)
-        angle = driving.astype(jnp.float32) * self.frequencies
+        angle = _within_one_turn(driving.astype(jnp.float32) * self.frequencies)
         return Rotation(jnp.cos(angle), jnp.sin(angle))
+
+
+def _within_one_turn(angle: Array) -> Array:
+    """IREE's sine loses precision on large angles. Short pieces of 2 pi subtract exactly."""
+    turns, rest = jnp.floor(angle * np.float32(1 / tau) + 0.5), tau
+    for step in (2.0**-3, 2.0**-9, 2.0**-15, 2.0**-39):
+        piece = rest // step * step
+        angle, rest = angle - turns * np.float32(piece), rest - piece
+    return angle
 
 
 def frequencies(channels: int, theta: float) -> Frequencies:

@@ -64,6 +64,9 @@ class Device:
             for name in module.function_names
         }
 
+    def has(self, function: str) -> bool:
+        return function in self._functions
+
     def allocate(
         self, shape: Sequence[int], dtype: str, declared_shape: Sequence[int] | None = None
     ) -> Shared:

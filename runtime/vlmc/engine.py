@@ -11,7 +11,7 @@ from vlmc import cpu
 from vlmc.artifact import Artifact
 from vlmc.device import Device
 from vlmc.encoder import Encoder
-from vlmc.errors import VlmcError
+from vlmc.errors import VlmcError, first_line
 from vlmc.executor import Floats, LanguageExecutor
 from vlmc.images.prepare import FeatureCache, PreparedImage
 from vlmc.job import Job
@@ -51,13 +51,26 @@ class Engine:
         modules = [artifact.read(name) for name in (self.build.language, self.build.vision)]
         self.features = FeatureCache()
         self.prompts = PromptBuilder(artifact, self.context, limits or Limits(), self.features)
-        device = Device(modules, artifact.map_weights(), self.threads)
+        try:
+            self._device = device = Device(modules, artifact.map_weights(), self.threads)
+        except (RuntimeError, ValueError, IndexError) as error:
+            raise VlmcError(f"{artifact.path} does not load: {first_line(error)}") from None
+        if not self.takes_images:
+            raise VlmcError(f"{artifact.path} lacks a part of its vision module; recompile it")
         self.executor = LanguageExecutor(device, language, capacity.pages, capacity.slots)
         self.encoder = Encoder(device, manifest.vision, self.features)
         self.scheduler = Scheduler(capacity, self.executor)
         self._arriving: deque[Job] = deque()
         self._jobs: dict[Track, Job] = {}
-        self._lock = threading.RLock()
+        # They shared a step that failed, and run alone until it is known whose fault that was.
+        self._suspects: set[Track] = set()
+        self._lock = threading.Lock()
+
+    @property
+    def takes_images(self) -> bool:
+        """Whether the tower's entries are loaded; loading them binds their weights too."""
+        buckets = self.manifest.vision.buckets
+        return all(self._device.has(stage.function) for b in buckets for stage in b.stages)
 
     @property
     def active(self) -> int:
@@ -68,31 +81,23 @@ class Engine:
         return len(self._arriving) + len(self.scheduler.waiting)
 
     def submit(self, job: Job) -> None:
+        if job.prompt.spans and not self.takes_images:
+            raise VlmcError("this engine cannot take images")
         self._arriving.append(job)
 
     def step(self) -> bool:
         """False if there was nothing to do."""
         with self._lock:
-            self.reap()
+            self._take_in()
             self.scheduler.admit()
             self._encode_slice()
             if chunks := self.scheduler.plan():
                 self._compute(chunks)
             return bool(chunks or self._jobs)
 
-    def reap(self) -> None:
-        """Take in new jobs, and free what cancelled ones hold."""
-        with self._lock:
-            while self._arriving:
-                job = self._arriving.popleft()
-                self._jobs[job.track] = job
-                self.scheduler.add(job.track)
-            for job in [job for job in self._jobs.values() if job.cancelled]:
-                self._end(job, None)
-
     def fail_all(self, error: Exception) -> None:
         """For when the engine itself has broken, so it relies on no other part."""
-        jobs = [*self._jobs.values(), *self._arriving]
+        jobs = [*self._jobs.values(), *self._arriving.copy()]
         self._jobs.clear()
         self._arriving.clear()
         for job in jobs:
@@ -104,6 +109,14 @@ class Engine:
             self.features.clear()
             while self.scheduler.prefixes.evict():
                 pass
+
+    def _take_in(self) -> None:
+        while self._arriving:
+            job = self._arriving.popleft()
+            self._jobs[job.track] = job
+            self.scheduler.add(job.track)
+        for job in [job for job in self._jobs.values() if job.cancelled]:
+            self._end(job, None)
 
     def _encode_slice(self) -> None:
         needy = [(self._jobs[t], i) for t in self.scheduler.running if (i := self._next_image(t))]
@@ -126,25 +139,28 @@ class Engine:
         return image
 
     def _compute(self, chunks: list[Chunk]) -> None:
+        chunks = [chunk for chunk in chunks if chunk.track in self._suspects][:1] or chunks
         jobs = [self._jobs[chunk.track] for chunk in chunks]
         start = time.perf_counter()
         try:
             runs = [job.run(chunk) for job, chunk in zip(jobs, chunks, strict=True)]
             logits = iter(self.executor.step(runs))
         except BaseException as error:
-            # The step may have changed any of their state. An interrupt is nobody's failure.
             for job in reversed(jobs):
-                self.scheduler.restart(job.track)
-                if isinstance(error, Exception):
-                    self._end(job, error)
-            if isinstance(error, Exception):
-                return
-            raise
+                self.scheduler.restart(job.track)  # the step may have changed its state
+            if not isinstance(error, Exception):
+                raise
+            if len(jobs) == 1:
+                self._end(jobs[0], error)
+            else:
+                self._suspects |= {job.track for job in jobs}
+            return
         elapsed = time.perf_counter() - start
         for job, chunk in zip(jobs, chunks, strict=True):
             self.scheduler.commit(chunk)
             job.prefill_s += 0 if job.is_decoding else elapsed
             if chunk.is_last:
+                self._suspects.discard(job.track)
                 self._sample(job, next(logits))
 
     def _sample(self, job: Job, logits: Floats) -> None:
@@ -155,6 +171,7 @@ class Engine:
             self._end(job, error)
 
     def _end(self, job: Job, outcome: Generation | Exception | None) -> None:
+        self._suspects.discard(job.track)
         self.scheduler.remove(job.track, remember=isinstance(outcome, Generation))
         if self._jobs.pop(job.track, None) and outcome is not None:
             job.listener(outcome)

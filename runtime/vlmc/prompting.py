@@ -16,8 +16,6 @@ from vlmc.prompt import ImageSpan, PreparedPrompt, rotary_positions
 from vlmc.template import ChatTemplate
 from vlmc.tokenizer import Tokenizer
 
-# Gets the content of a URL, given the URL and the name of its part.
-Fetch = Callable[[str, str], bytes]
 # No token is this long, so longer text cannot fit and is refused before it is tokenised.
 _MOST_CHARACTERS_A_TOKEN = 128
 
@@ -38,16 +36,13 @@ class PromptBuilder:
         max_image_tokens: int | None = None,
         think: bool = False,
         tools: Sequence[Mapping[str, Any]] = (),
-        fetch: Fetch | None = None,
     ) -> PreparedPrompt:
         if think and not self.template.can_think:
             raise VlmcError("this model's template has no thinking mode")
         uses_tools = tools or any("tool_calls" in message for message in conversation.messages)
         if uses_tools and not self.template.takes_tools:
             raise VlmcError("this model's template does not take tools")
-        if len(conversation.images) > self.limits.images:
-            count = len(conversation.images)
-            raise VlmcError(f"the request has {count} images; the limit is {self.limits.images}")
+        self.require_image_count(conversation)
 
         messages, safe_tools = self._as_plain_text([conversation.messages, list(tools)])
         variables = {"messages": messages, "tools": safe_tools or None, "enable_thinking": think}
@@ -60,7 +55,7 @@ class PromptBuilder:
 
         images, rows = [], len(ids)
         for part in conversation.images:
-            images.append(self._image(part, max_image_tokens, len(conversation.images), fetch))
+            images.append(self._image(part, max_image_tokens, len(conversation.images)))
             rows += images[-1].plan.tokens - 1
             self._require_room(rows)
         prompt = self._expand(ids, images)
@@ -77,26 +72,23 @@ class PromptBuilder:
             raise VlmcError(f"the prompt has {self.tokenizer.placeholder} but no image")
         return self._expand(ids, [])
 
-    def decode(self, part: ImagePart, fetch: Fetch | None = None) -> DecodedImage:
-        source = part.source
-        if not isinstance(source, Url):
-            return decode_image(source, part.name, self.limits)
-        if is_data_url(source.text):
-            content = read_data_url(source.text, part.name, self.limits)
-        elif fetch:
-            content = fetch(source.text, part.name)
-        else:
-            raise VlmcError(f"{part.name} is not a data URL, and fetching image URLs is off")
-        return decode_image(content, part.name, self.limits)
+    def require_image_count(self, conversation: Conversation) -> None:
+        if (count := len(conversation.images)) > self.limits.images:
+            raise VlmcError(f"the request has {count} images; the limit is {self.limits.images}")
 
-    def _image(
-        self, part: ImagePart, budget: int | None, count: int, fetch: Fetch | None
-    ) -> PreparedImage:
+    def decode(self, part: ImagePart) -> DecodedImage:
+        source = part.source
+        if isinstance(source, Url):
+            if not is_data_url(source.text):
+                raise VlmcError(f"{part.name} is not a data URL, and fetching image URLs is off")
+            source = read_data_url(source.text, part.name, self.limits)
+        return decode_image(source, part.name, self.limits)
+
+    def _image(self, part: ImagePart, budget: int | None, count: int) -> PreparedImage:
         recipe = self._manifest.vision.recipe
         if part.low_detail:
             budget = min(low_detail_budget(recipe), budget or self.context)
-        image = self.decode(part, fetch)
-        return prepare_image(recipe, image, part.name, budget, count == 1, self._cache)
+        return prepare_image(recipe, self.decode(part), part.name, budget, count == 1, self._cache)
 
     def _as_plain_text(self, value: Any) -> Any:
         """Quote only when needed, since templates look for marks like </think> in the text."""

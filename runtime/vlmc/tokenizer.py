@@ -100,8 +100,12 @@ class Detokenizer:
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(found)]
-        starts = range(max(0, len(text) - max(map(len, self._stops), default=0)), len(text))
-        open_ended = (i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops))
-        cut = next(open_ended, len(text))
+        cut = open_ending(text, self._stops)
         self._held = text[cut:]
         return text[:cut]
+
+
+def open_ending(text: str, marks: Sequence[str]) -> int:
+    """Where the longest ending that could grow into one of the marks starts."""
+    starts = range(max(0, len(text) - max(map(len, marks), default=0)), len(text))
+    return next((i for i in starts if any(mark.startswith(text[i:]) for mark in marks)), len(text))

@@ -1,6 +1,8 @@
 """Images and messages for tests."""
 
 import io
+import struct
+import zlib
 
 import numpy as np
 from PIL import Image
@@ -28,3 +30,10 @@ def user(*parts):
         for part in parts
     ]
     return {"role": "user", "content": content}
+
+
+def claimed_png(width, height):
+    """A small file whose header claims this size."""
+    small = encoded(Image.new("RGB", (8, 8)))
+    header = b"IHDR" + struct.pack(">II", width, height) + small[24:29]
+    return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]

@@ -284,7 +284,7 @@ QWEN3_5 = replace(
 QWEN3_5_MOE = QWEN3_5.changed(
     model_type="qwen3_5_moe",
     tie_word_embeddings=False,
-    text_config={"num_experts": 9, "num_experts_per_tok": 3, "moe_intermediate_size": 40}
+    text_config={"num_experts": 21, "num_experts_per_tok": 8, "moe_intermediate_size": 40}
     | {"shared_expert_intermediate_size": 72},
 )
 PADDLE_MARKS = ("<|IMAGE_START|>", "<|IMAGE_END|>", "<|IMAGE_PLACEHOLDER|>", "<|video_pad|>")

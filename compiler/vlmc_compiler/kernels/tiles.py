@@ -54,7 +54,7 @@ def column_runs(
 
 def weight_scales(words: Buffer, column: Index) -> Value:
     scales = words.load(column // 2, LANES // 2, LANES // 2).bits_as("i16")
-    return (scales.to("i32", unsigned=True) << 16).bits_as("f32")
+    return (scales.to("i32") << 16).bits_as("f32")
 
 
 class PanelProduct:

@@ -139,8 +139,11 @@ class Value:
             return self
         return self._cast("vector.broadcast", Type(self.type.element, lanes))
 
-    def to(self, element: str, unsigned: bool = False) -> Value:
-        """Convert the value. Floats do not convert to integers: see `numerics.round_to_int`."""
+    def to(self, element: str) -> Value:
+        """Convert the value. Floats do not convert to integers: see `numerics.round_to_int`.
+
+        Integers widen with zeros. IREE 3.14 miscompiles the sign extension of a bitcast.
+        """
         old, new = self.type, Type(element, self.type.lanes)
         if old == new:
             return self
@@ -151,8 +154,7 @@ class Value:
             return self._cast("arith.sitofp", new)
         if new.bits < old.bits:
             return self._cast("arith.truncf" if new.is_float else "arith.trunci", new)
-        widen = "extf" if new.is_float else "extui" if unsigned else "extsi"
-        return self._cast(f"arith.{widen}", new)
+        return self._cast("arith.extf" if new.is_float else "arith.extui", new)
 
     def bits_as(self, element: str) -> Value:
         lanes = self.type.lanes * self.type.bits // Type(element).bits
@@ -216,6 +218,13 @@ def intrinsic(name: str, result: Type, *arguments: Value) -> Value:
     kinds = ", ".join(str(argument.type) for argument in arguments)
     text = f'llvm.call_intrinsic "{name}"({names}) : ({kinds}) -> {result}'
     return arguments[0].define(text, result)
+
+
+def per_register(name: str, registers: int, *arguments: Value) -> Value:
+    """An intrinsic that gives i32 lanes, applied to each of the registers that a vector spans."""
+    result = Type("i32", LANES // registers)
+    parts = zip(*(argument.split(registers) for argument in arguments), strict=True)
+    return concatenate([intrinsic(name, result, *part) for part in parts])
 
 
 def _matched(typed: Value, *operands: Operand) -> list[Value]:

@@ -8,7 +8,7 @@ import warnings
 import typer
 from PIL import Image
 
-from vlmc.cli import build, chat, inspect, run
+from vlmc.cli import build, chat, inspect, run, serve
 from vlmc.errors import VlmcError
 
 app = typer.Typer(
@@ -20,6 +20,7 @@ app = typer.Typer(
 app.command("compile")(build.compile_command)
 app.command("run")(run.run_command)
 app.command("chat")(chat.chat_command)
+app.command("serve")(serve.serve_command)
 app.command("verify")(build.verify_command)
 app.command("inspect")(inspect.inspect_command)
 

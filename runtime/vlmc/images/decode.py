@@ -35,7 +35,7 @@ class DecodedImage:
         return digest.digest()
 
 
-def read_bounded(file: BinaryIO, name: str, limits: Limits) -> bytes:
+def read_bounded(file: BinaryIO | io.BufferedIOBase, name: str, limits: Limits) -> bytes:
     content = bytearray()
     while len(content) <= limits.image_bytes and (chunk := file.read(1 << 20)):
         content += chunk

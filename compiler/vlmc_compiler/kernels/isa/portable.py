@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vlmc_compiler.kernels.values import LANES, Value
+from vlmc_compiler.kernels.values import Value
 
 
 @dataclass(frozen=True)
@@ -20,9 +20,10 @@ class Portable:
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each i32 lane the dot product of the two i16 in that lane of `a` and of `b`."""
-        products = a.bits_as("i16").to("i32") * b.bits_as("i16").to("i32")
-        even, odd = (products.shuffle(range(first, 2 * LANES, 2)) for first in (0, 1))
-        return total + (even + odd)
+        for shift in (0, 16):
+            x, y = (((word >> shift & 0xFFFF) ^ 0x8000) - 0x8000 for word in (a, b))
+            total = total + x * y
+        return total
 
     def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
         """Add to each i32 lane the dot product of the four bytes in that lane of each operand."""

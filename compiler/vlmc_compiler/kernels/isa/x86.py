@@ -1,7 +1,15 @@
-"""AVX2, AVX-512 and AVX-512 with VNNI."""
+"""SSE, AVX2, AVX-512 and AVX-512 with VNNI."""
 
 from vlmc_compiler.kernels.isa.portable import Portable
-from vlmc_compiler.kernels.values import LANES, WORDS, Type, Value, concatenate, intrinsic
+from vlmc_compiler.kernels.values import Value, per_register
+
+
+class Sse(Portable):
+    accumulators = 2
+    tile_rows = (2, 1)
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        return total + per_register("llvm.x86.sse2.pmadd.wd", 4, a.bits_as("i16"), b.bits_as("i16"))
 
 
 class Avx2(Portable):
@@ -9,9 +17,7 @@ class Avx2(Portable):
     tile_rows = (4, 2, 1)
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        halves = zip(a.bits_as("i16").split(2), b.bits_as("i16").split(2), strict=True)
-        half = Type("i32", LANES // 2)
-        return total + concatenate([intrinsic("llvm.x86.avx2.pmadd.wd", half, *h) for h in halves])
+        return total + per_register("llvm.x86.avx2.pmadd.wd", 2, a.bits_as("i16"), b.bits_as("i16"))
 
 
 class Avx512(Portable):
@@ -20,7 +26,7 @@ class Avx512(Portable):
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         name = "llvm.x86.avx512.pmaddw.d.512"
-        return total + intrinsic(name, WORDS, a.bits_as("i16"), b.bits_as("i16"))
+        return total + per_register(name, 1, a.bits_as("i16"), b.bits_as("i16"))
 
 
 class Avx512Vnni(Avx512):
@@ -28,8 +34,8 @@ class Avx512Vnni(Avx512):
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         name = "llvm.x86.avx512.vpdpwssd.512"
-        return intrinsic(name, WORDS, total, a.bits_as("i16"), b.bits_as("i16"))
+        return per_register(name, 1, total, a.bits_as("i16"), b.bits_as("i16"))
 
     def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
         name = "llvm.x86.avx512.vpdpbusd.512"
-        return intrinsic(name, WORDS, total, unsigned.bits_as("i8"), signed.bits_as("i8"))
+        return per_register(name, 1, total, unsigned.bits_as("i8"), signed.bits_as("i8"))

@@ -1,0 +1,55 @@
+"""The server's Prometheus metrics."""
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+
+from vlmc.results import Generation
+from vlmc.server.service import Service
+
+_TOKENS = {
+    "prompt_tokens": "Prompt tokens, with an image as its one placeholder",
+    "prefill_tokens": "Prompt tokens, with images expanded",
+    "image_tokens": "Tokens of images",
+    "cached_tokens": "Prefill tokens that came from the prefix cache",
+    "completion_tokens": "Generated tokens",
+}
+_SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
+
+
+class Metrics:
+    def __init__(self, service: Service) -> None:
+        self.registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self._requests = Counter(
+            "vlmc_requests",
+            "Requests by status; 499 is a disconnect",
+            ["status"],
+            registry=registry,
+        )
+        self._tokens = {
+            name: Counter(f"vlmc_{name}", text, registry=registry) for name, text in _TOKENS.items()
+        }
+        self._first_token = Histogram(
+            "vlmc_ttft_seconds", "Time to the first token", buckets=_SECONDS, registry=registry
+        )
+        engine = service.engine
+        pages = engine.scheduler.pages
+        gauges = {
+            "active_sequences": ("Sequences in the batch", lambda: engine.active),
+            "queue_depth": ("Requests that are not in the batch yet", lambda: service.queue_depth),
+            "cache_pages": ("Pages of the cache", lambda: pages.count),
+            "cache_pages_free": ("Pages that nothing holds", lambda: pages.available),
+            "images_encoded": (
+                "Images that went through the tower",
+                lambda: engine.encoder.encoded,
+            ),
+        }
+        for name, (text, read) in gauges.items():
+            Gauge(f"vlmc_{name}", text, registry=registry).set_function(read)
+
+    def count_request(self, status: int) -> None:
+        self._requests.labels(status).inc()
+
+    def count_result(self, result: Generation) -> None:
+        for name, counter in self._tokens.items():
+            counter.inc(getattr(result.usage, name))
+        self._first_token.observe(result.timings.ttft_s)

@@ -1,0 +1,99 @@
+"""Every family, on random weights in its published layout, against transformers."""
+
+import numpy as np
+import pytest
+
+from support.pictures import picture, user
+from support.specs import SPECS
+from vlmc.executor import Run
+from vlmc.messages import read_messages
+from vlmc.prompt import PreparedPrompt, rotary_positions
+from vlmc_graphs.families import FAMILIES
+from vlmc_verify import probe
+from vlmc_verify.report import Report
+from vlmc_verify.verify import compare
+
+
+@pytest.fixture(params=SPECS)
+def name(request):
+    return request.param
+
+
+def test_the_table_of_families_is_covered():
+    assert {spec.config["model_type"] for spec in SPECS.values()} == set(FAMILIES)
+
+
+@pytest.mark.parametrize("quant", ["f32", "q8"])
+def test_equals_transformers(zoo, name, quant):
+    engine, reference = zoo.engine(name, quant), zoo.reference(name)
+    first_turn = user(picture(300, 170), "What is this?")
+    answered = {"role": "assistant", "content": "It is a red circle."}
+    conversations = {
+        "text": [user("Describe the Moon in 12 words.")],
+        "one image": [first_turn],
+        "two images": [user(picture(90, 200, 1), "and", picture(64, 64, 2), "Compare them.")],
+        "twins": [user(picture(112, 84, 3), picture(112, 84, 4), "Frames?")],
+        "second turn": [first_turn, answered, user(picture(70, 131, 5), "And this?")],
+    }
+    report = Report({case: compare(engine, reference, m) for case, m in conversations.items()})
+    assert report.first_difference is None, report.as_table()
+    for outcomes in report.cases.values() if quant == "f32" else ():
+        figures = outcomes["greedy tokens"].figures
+        assert figures["equal"] == figures["of"]
+
+
+def text_prompt(length):
+    tokens = np.random.default_rng(length).integers(3, 390, length).tolist()
+    return PreparedPrompt(tokens, [], *rotary_positions(length, [], False), length)
+
+
+def logits_and_state(engine, prompt, chunk, as_embeddings=lambda step: False):
+    executor, length = engine.executor, len(prompt.tokens)
+    with probe.fresh_track(engine, length) as track:
+        for pool in executor.pools["paged"]:
+            pool[track.pages] = 0
+        for step, start in enumerate(range(0, length, chunk)):
+            tokens = prompt.tokens[start : start + chunk]
+            embedded = [(0, executor.embed(tokens))] if as_embeddings(step) else []
+            positions = prompt.positions_of(start, start + len(tokens))
+            run = Run(tokens, start, positions, track.pages, track.slot, 1, embedded)
+            logits = executor.step([run])
+        state = [pool[track.pages] for pool in executor.pools["paged"]]
+        return [logits, *state, *(pool[track.slot].copy() for pool in executor.pools["recurrent"])]
+
+
+@pytest.mark.parametrize("quant", ["f32", "q8"])
+def test_padding_and_chunking_change_nothing(zoo, name, quant):
+    engine = zoo.engine(name, quant)
+    buckets = [bucket.rows for bucket in engine.manifest.language.buckets]
+    edges = {edge + offset for edge in (*buckets, 64) for offset in (-1, 0, 1)}
+    for length in sorted({1, 31, 32, 33, 75} | edges):
+        prompt = text_prompt(length)
+        padded = logits_and_state(engine, prompt, buckets[-1])
+        for chunk in (1, 7, 32):
+            for ours, expected in zip(logits_and_state(engine, prompt, chunk), padded, strict=True):
+                assert np.array_equal(ours, expected), (length, chunk)
+
+
+def test_the_two_specs_share_one_cache(zoo, name):
+    engine, prompt = zoo.engine(name), text_prompt(75)
+    by_tokens = logits_and_state(engine, prompt, 9)
+    for as_embeddings in (lambda step: True, lambda step: step % 2, lambda step: step % 3 == 0):
+        results = logits_and_state(engine, prompt, 9, as_embeddings)
+        assert all(map(np.array_equal, results, by_tokens))
+
+
+def test_a_second_turn_continues_from_the_cache(zoo, name):
+    engine = zoo.engine(name)
+    first = [user(picture(200, 120), "What is this?")]
+    second = [*first, {"role": "assistant", "content": "A circle."}, user("Which colour?")]
+
+    def answer(messages):
+        return probe.greedy(engine, engine.prompts.from_chat(read_messages(messages)), 12)
+
+    opening, warm = answer(first), answer(second)
+    assert warm.usage.cached_tokens > opening.usage.image_tokens
+    assert engine.encoder.encoded == 1
+    engine.forget()
+    cold = answer(second)
+    assert (cold.usage.cached_tokens, cold.token_ids) == (0, warm.token_ids)

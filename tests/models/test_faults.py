@@ -1,0 +1,195 @@
+"""Faults that other engines shipped. Each is planted here, and must be caught."""
+
+import json
+import shutil
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import vlmc
+from support.pictures import picture, user
+from vlmc.artifact import Artifact
+from vlmc.engine import Engine
+from vlmc.executor import LanguageExecutor
+from vlmc.images import patches
+from vlmc.messages import read_messages
+from vlmc.prompt import PreparedPrompt
+from vlmc_compiler.kernels import emitter
+from vlmc_compiler.pipeline import compile_model
+from vlmc_graphs import ops, rope
+from vlmc_graphs.layers import Mixer
+from vlmc_graphs.readers import qwen_tower
+from vlmc_graphs.weights import Linear, Tensors
+from vlmc_verify import probe
+from vlmc_verify.report import Report
+from vlmc_verify.verify import compare
+
+TEXT = [user("Describe the Moon.")]
+IMAGE = [user(picture(300, 170), "What is this?")]
+
+
+def first_difference(zoo, name, engine, messages=IMAGE):
+    return Report({"case": compare(engine, zoo.reference(name), messages)}).first_difference
+
+
+def rebuilt(zoo, name, tmp_path, quant="f32"):
+    return Engine(Artifact(compile_model(str(zoo.checkpoint(name)), tmp_path / "faulty", quant)))
+
+
+@pytest.mark.parametrize(
+    ("name", "right", "wrong"),
+    [
+        ("qwen3_vl", "interleaved_axes", "sectioned_axes"),
+        ("qwen2_vl", "sectioned_axes", "interleaved_axes"),
+    ],
+)
+def test_the_wrong_kind_of_mrope_shows_only_with_images(
+    zoo, tmp_path, monkeypatch, name, right, wrong
+):
+    zoo.artifact(name, "f32")
+    faulty, sound = getattr(rope, wrong), getattr(rope, right)
+    monkeypatch.setattr(rope, right, lambda s: faulty(s) if len(s) == 3 else sound(s))
+    engine = rebuilt(zoo, name, tmp_path)
+    assert first_difference(zoo, name, engine, TEXT) is None
+    assert first_difference(zoo, name, engine) == "logits"
+
+
+def test_one_temporal_slice_for_the_sum(zoo, tmp_path, monkeypatch):
+    fold = qwen_tower.fold_frames
+    monkeypatch.setattr(qwen_tower, "fold_frames", lambda weights: fold(weights[:, :, :1]))
+    engine = rebuilt(zoo, "qwen3_vl", tmp_path, "q8")
+    assert first_difference(zoo, "qwen3_vl", engine) == "image embeddings"
+
+
+def test_a_dropped_bias(zoo, tmp_path, monkeypatch):
+    read = Tensors.linear
+
+    def forgetful(self, name, *shape):
+        layer = read(self, name, *shape)
+        return Linear(layer.matrix) if name == "o_proj" else layer
+
+    monkeypatch.setattr(Tensors, "linear", forgetful)
+    assert first_difference(zoo, "idefics3", rebuilt(zoo, "idefics3", tmp_path, "q8")) == "logits"
+
+
+def test_a_bias_that_no_layer_reads_stops_the_compile(zoo, tmp_path, monkeypatch):
+    read = Tensors.linear
+    monkeypatch.setattr(Tensors, "linear", lambda *args: read(*args[:-1], False))
+    with pytest.raises(vlmc.VlmcError, match=r"no use for .*\.bias"):
+        rebuilt(zoo, "llava", tmp_path)
+
+
+def test_decoding_at_the_cache_index(zoo, monkeypatch):
+    engine, positions_of = zoo.engine("qwen2_vl", "f32"), PreparedPrompt.positions_of
+    monkeypatch.setattr(
+        PreparedPrompt,
+        "positions_of",
+        lambda p, *rows: positions_of(replace(p, rope_delta=0), *rows),
+    )
+    outcomes = compare(engine, zoo.reference("qwen2_vl"), IMAGE)
+    assert not any(outcomes[stage].passed for stage in ("positions", "logits", "greedy tokens"))
+
+
+@pytest.mark.parametrize("planted", [False, True])
+def test_a_delta_that_outlives_its_request(zoo, monkeypatch, planted):
+    """The second request takes the first one's slot, and shares its opening text."""
+    engine, positions_of, kept = zoo.engine("qwen2_vl", "f32"), PreparedPrompt.positions_of, []
+    opening = "Describe what you see. " * 8
+    messages = [user(opening + "Only text follows.")]
+    alone = probe.greedy(engine, engine.prompts.from_chat(read_messages(messages)), 24)
+    engine.forget()
+
+    def sticky(prompt, *rows):
+        kept.append(prompt.rope_delta)
+        return positions_of(replace(prompt, rope_delta=min(kept)), *rows)
+
+    if planted:
+        monkeypatch.setattr(PreparedPrompt, "positions_of", sticky)
+    with_image = engine.prompts.from_chat(read_messages([user(opening, picture(300, 170))]))
+    assert with_image.rope_delta < 0
+    probe.greedy(engine, with_image, 4)
+    after = probe.greedy(engine, engine.prompts.from_chat(read_messages(messages)), 24)
+    assert after.usage.cached_tokens > 16
+    assert (after.token_ids != alone.token_ids) == planted
+
+
+def test_padding_absorbed_by_recurrent_state(zoo, monkeypatch):
+    engine, set_tokens = zoo.engine("qwen3_5", "f32"), LanguageExecutor._set_tokens
+
+    def padded(self, entry, tokens):
+        set_tokens(self, entry, tokens)
+        entry.inputs["live"][0] = len(entry.inputs["tokens"])
+
+    monkeypatch.setattr(LanguageExecutor, "_set_tokens", padded)
+    assert not compare(engine, zoo.reference("qwen3_5"), TEXT)["chunked prefill"].passed
+
+
+def test_a_layer_kind_must_state_how_it_treats_padding():
+    with pytest.raises(TypeError, match="must state its padding"):
+        type("Silent", (Mixer,), {"storage": "recurrent"})
+    with pytest.raises(TypeError, match="absorbs padding"):
+        type("Masked", (Mixer,), {"storage": "recurrent", "padding": "masked"})
+
+
+def test_a_work_split_that_drops_rows_above_some_size(monkeypatch):
+    from support.kernels import Compiled, Random, assert_rows_close, live
+    from vlmc_compiler import lowering
+    from vlmc_compiler.targets import host_target
+
+    share, random = emitter.Emitter.share, Random()
+    monkeypatch.setattr(
+        emitter.Emitter, "share", lambda k, items: share(k, k.index(items).min(700))
+    )
+    monkeypatch.setattr(lowering, "generate", emitter.generate.__wrapped__)
+    norm, x = random.norm("rms", 64), random.floats(729, 64)
+    case = (lambda x, count: ops.normalize(x, count, norm), (x, live(729)))
+    compiled = Compiled({"rows": case}, host_target())
+    actual, expected = compiled.run("rows"), compiled.meaning("rows")
+    assert_rows_close(actual[:700], expected[:700], 1e-5)
+    with pytest.raises(AssertionError, match="row 7"):
+        assert_rows_close(actual, expected, 1e-5)
+
+
+@pytest.mark.parametrize(("name", "wrong"), [("qwen3_vl", "centres"), ("paddleocr_vl", "corners")])
+def test_the_wrong_corner_alignment(zoo, monkeypatch, name, wrong):
+    engine, taps = zoo.engine(name), patches.axis_taps
+    monkeypatch.setattr(patches, "axis_taps", lambda length, side, _: taps(length, side, wrong))
+    monkeypatch.setattr(patches, "_geometry", patches._geometry.__wrapped__)
+    assert first_difference(zoo, name, engine) == "image embeddings"
+
+
+def test_two_images_fused_as_frames(zoo, monkeypatch):
+    """Frames of one clip go through the patch convolution together."""
+    from PIL import Image
+
+    from vlmc import encoder
+
+    engine, images = zoo.engine("qwen2_vl"), [picture(112, 84, seed) for seed in (3, 4)]
+    fused = Image.blend(*images, 0.5)
+    monkeypatch.setattr(encoder, "tower_inputs", lambda r, _: patches.tower_inputs(r, fused))
+    assert first_difference(zoo, "qwen2_vl", engine, [user(*images, "?")]) == "image embeddings"
+
+
+def test_the_turn_ends_at_a_token_that_only_the_tokenizer_names(zoo, tmp_path):
+    end_of_turn, config_end = 402, 400
+
+    class Says:
+        def restrict(self, logits):
+            logits[end_of_turn] = np.abs(logits).max() + 1
+
+        def accept(self, token):
+            pass
+
+    def finish_reason(artifact):
+        stream = vlmc.load(artifact).stream(TEXT, max_tokens=3)
+        stream._job._constraint = Says()
+        return stream.result.finish_reason
+
+    assert finish_reason(zoo.artifact("qwen3_5")) == "stop"
+    faulty = shutil.copytree(zoo.artifact("qwen3_5"), tmp_path / "faulty")
+    manifest = json.loads((faulty / "manifest.json").read_text())
+    assert manifest["text"]["stop_tokens"] == [config_end, end_of_turn]
+    manifest["text"]["stop_tokens"] = [config_end]
+    (faulty / "manifest.json").write_text(json.dumps(manifest))
+    assert finish_reason(faulty) == "length"

@@ -1,0 +1,102 @@
+"""The published settings files. They omit defaults that a freshly saved config spells out."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+
+from support.commands import vlmc
+from support.pictures import picture, user
+from support.published import MODELS, write_published
+from vlmc.artifact import Artifact
+from vlmc.engine import Engine
+from vlmc.images.prepare import plan_image
+from vlmc.manifest import ImageRecipe
+from vlmc_compiler.checkpoint import read_source
+from vlmc_compiler.pipeline import compile_model
+from vlmc_graphs.families import read_model
+from vlmc_verify.reference import Reference
+from vlmc_verify.report import Report
+from vlmc_verify.verify import compare
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_every_tensor_of_the_full_size_model_is_accounted_for(published, tmp_path, name):
+    tensors = write_published(published, name, tmp_path / name, hollow=True)
+    model = read_model(read_source(tmp_path / name))
+    recipe = ImageRecipe.model_validate(model.recipe)
+    if name == "llava-1.5-7b-hf":
+        index = json.loads((published / name / "model.safetensors.index.json").read_text())
+        assert set(tensors) == set(index["weight_map"])
+    tokens = {"llava-interleave-qwen-0.5b-hf": 729, "llava-1.5-7b-hf": 576, "Qwen3.5-0.8B": 256}
+    if name in tokens:
+        assert plan_image(recipe, (512, 512), None).tokens == tokens[name]
+
+
+def shrunk(config):
+    """Fewer and narrower layers. Heads, patches, rotary settings and vocabulary stay real."""
+    text, vision = config.get("text_config", config), config["vision_config"]
+    width = 128
+    head = text.get("head_dim") or text.get("hidden_size", 4096) // text.get(
+        "num_attention_heads", 32
+    )
+    small = {"hidden_size": width, "intermediate_size": 200, "num_hidden_layers": 3}
+    small |= {"num_attention_heads": 2 if "head_dim" in text else width // head}
+    small |= {"num_key_value_heads": 1}
+    if "layer_types" in text:
+        small |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4]}
+        small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
+    if "num_experts" in text:
+        small |= {"num_experts": 16, "moe_intermediate_size": 32}
+    heads = "num_heads" if "num_heads" in vision else "num_attention_heads"
+    tower_width = "embed_dim" if "embed_dim" in vision else "hidden_size"
+    tower = {"hidden_size": width, tower_width: 2 * vision[tower_width] // vision[heads], heads: 2}
+    wanted = {"depth": 3, "num_hidden_layers": 3, "intermediate_size": 150}
+    wanted |= {"out_hidden_size": width, "fullatt_block_indexes": [2]}
+    wanted |= {"deepstack_visual_indexes": [0, 1]}
+    tower |= {key: value for key, value in wanted.items() if vision.get(key)}
+    return ({"text_config": small} if "text_config" in config else small) | {"vision_config": tower}
+
+
+@pytest.mark.parametrize("name", [name for name in MODELS if name != "Qwen3.5-9B"])
+def test_published_settings_give_what_transformers_gives(published, tmp_path, name):
+    folder = tmp_path / name
+    changes = shrunk(json.loads((published / name / "config.json").read_text()))
+    write_published(published, name, folder, changes=changes)
+    engine = Engine(Artifact(compile_model(str(folder), tmp_path / "artifact", "f32")))
+    reference = Reference(folder)
+    answered = {"role": "assistant", "content": "A red circle."}
+    conversations = {
+        "text": [{"role": "system", "content": "Be brief."}, user("Describe the Moon.")],
+        "one image": [user(picture(610, 275), "What is this?"), answered, user("Sure?")],
+        "two images": [user(picture(90, 200, 1), picture(333, 300, 2), "Compare them.")],
+    }
+    report = Report({k: compare(engine, reference, m, None, 8) for k, m in conversations.items()})
+    shutil.rmtree(tmp_path)
+    assert report.first_difference is None, report.as_table()
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "name", ["llava-interleave-qwen-0.5b-hf", "Qwen3.5-0.8B", "Qwen3-VL-2B-Instruct", "Qwen3.5-9B"]
+)
+def test_real_size(published, tmp_path, name):
+    folder, artifact, image = tmp_path / name, tmp_path / "artifact", tmp_path / "image.png"
+    try:
+        tensors = write_published(published, name, folder)
+        picture(512, 384).save(image)
+        print(vlmc("compile", folder, "-o", artifact).stderr)
+        stored = sum(np.prod(shape) for _, shape in tensors.values())
+        assert Artifact(artifact).manifest.files["weights.safetensors"].size < 1.1 * stored
+        ran = vlmc(
+            "run", artifact, "--image", image, "--max-tokens", 8, "--temperature", 0, "--json"
+        )
+        print(ran.stderr)
+        assert len(json.loads(ran.stdout)["token_ids"]) == 8
+        if name != "Qwen3.5-9B":  # its f32 reference alone would take 38 GB
+            result = vlmc("verify", artifact, "--reference", folder, "--image", image, check=False)
+            print(result.stdout)
+            assert result.returncode == 0, result.stderr
+    finally:
+        shutil.rmtree(tmp_path)

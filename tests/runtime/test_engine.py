@@ -1,0 +1,133 @@
+"""Batching and caching must never change a request's tokens."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from PIL import Image
+
+import vlmc
+from support.pictures import picture, user
+from vlmc.model import Model
+
+FAMILIES = pytest.mark.parametrize("name", ["llava", "qwen2_5_vl", "qwen3_5"])
+CAT, DOG = picture(260, 150, 1), picture(100, 180, 2)
+REQUESTS = [
+    ([user("Describe the Moon. " * 30)], {}),
+    ([user(CAT, "What is this?")], {}),
+    ([user(CAT, "Which colour is it?")], {"temperature": 1.0, "seed": 3}),
+    ([user("Compare", DOG, "with", CAT)], {"repetition_penalty": 1.3}),
+    ([user("Hi")], {"temperature": 0.8, "top_p": 0.9, "seed": 5}),
+    ([user("Describe the Moon. " * 20, DOG)], {}),
+]
+
+
+def answers(model, together):
+    def start(messages, options):
+        return model.stream(messages, max_tokens=70, **options)
+
+    streams = [start(*r) for r in REQUESTS] if together else (start(*r) for r in REQUESTS)
+    return [stream.result for stream in streams]
+
+
+def tokens(results):
+    return [result.token_ids for result in results]
+
+
+@FAMILIES
+def test_alone_batched_cached_and_preempted(zoo, monkeypatch, name):
+    engine, alone = zoo.engine(name), []
+    for messages, options in REQUESTS:
+        engine.forget()
+        alone.append(Model(engine).generate(messages, max_tokens=70, **options).token_ids)
+
+    engine, shared = zoo.engine(name, threads=3), []
+    step = engine.executor.step
+    monkeypatch.setattr(engine.executor, "step", lambda runs: shared.append(runs) or step(runs))
+    assert tokens(answers(Model(engine), together=True)) == alone
+    assert any({bool(run.embedded) for run in runs} == {True, False} for runs in shared)
+    cached = answers(Model(engine), together=False)
+    assert tokens(cached) == alone
+    assert all(result.usage.cached_tokens > result.usage.image_tokens for result in cached)
+    assert engine.encoder.encoded == 2
+
+    engine, restarts = zoo.engine(name, threads=1, context=384, cache_tokens=384), []
+    restart = engine.scheduler.restart
+    monkeypatch.setattr(engine.scheduler, "restart", lambda t: restarts.append(t) or restart(t))
+    assert tokens(answers(Model(engine), together=True)) == alone
+    assert restarts
+
+
+@FAMILIES
+def test_in_the_slot_that_a_failed_image_request_left(zoo, monkeypatch, name):
+    expected = tokens(answers(Model(zoo.engine(name)), together=False))
+    engine = zoo.engine(name)
+    step, model = engine.executor.step, Model(engine)
+
+    def poison_then_fail(runs):
+        step(runs)
+        for pool in engine.executor.pools["paged"]:
+            pool[runs[0].pages] = float("nan")
+        for pool in engine.executor.pools["recurrent"]:
+            pool[runs[0].slot] = float("nan")
+        raise RuntimeError("planted")
+
+    with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="planted"):
+        patch.setattr(engine.executor, "step", poison_then_fail)
+        model.generate([user(picture(300, 300, 9), "Fail")])
+    assert tokens(answers(model, together=False)) == expected
+
+
+def test_streams_flow_while_an_image_is_encoded(zoo):
+    engine = zoo.engine("smolvlm")
+    model = Model(engine)
+    flowing = model.stream([user("Describe the Moon.")], max_tokens=500, top_k=1)
+    engine.step()
+    large, before = model.stream([user(picture(400, 400))]), flowing._job.track.computed
+    steps = 0
+    while not engine.encoder.encoded and flowing._job.track.pages:
+        engine.step()
+        steps += 1
+        assert flowing._job.track.computed in (before + steps, 0)
+    assert steps > 10 and large.result.usage.image_tokens == 40
+
+
+def test_only_true_repeats_hit_a_cache(zoo):
+    engine = zoo.engine("qwen2_5_vl")
+    model = Model(engine)
+
+    def is_hit(image, **options):
+        encoded = engine.encoder.encoded
+        usage = model.generate([user(image, "Colour?")], max_tokens=1, **options).usage
+        assert (engine.encoder.encoded == encoded) == (usage.cached_tokens > 12)
+        return engine.encoder.encoded == encoded
+
+    red, blue = (Image.new("RGB", (112, 112), colour) for colour in ("red", "blue"))
+    assert [is_hit(image) for image in (red, blue, red)] == [False, False, True]
+    wide = picture(120, 80)
+    assert [is_hit(wide), is_hit(Image.frombytes("RGB", (80, 120), wide.tobytes()))] == [False] * 2
+    assert [is_hit(CAT, max_image_tokens=n) for n in (20, 30, 20)] == [False, False, True]
+
+
+def test_threads_share_one_model(zoo):
+    model = vlmc.load(zoo.artifact("qwen3_5"))
+    expected = tokens(answers(model, together=False))
+    with ThreadPoolExecutor(6) as pool:
+        results = pool.map(lambda r: model.generate(r[0], max_tokens=70, **r[1]), REQUESTS)
+        assert tokens(results) == expected
+
+
+def test_an_abandoned_stream_stops_running(zoo):
+    model = vlmc.load(zoo.artifact("llava"))
+    for _ in model.stream([user("Hi")], max_tokens=500):
+        break
+    assert not model._engine.step()
+
+
+def test_the_answer_ends_with_the_context(zoo):
+    result = vlmc.load(zoo.artifact("llava"), context=30).generate([user("Describe the Moon.")])
+    assert result.finish_reason == "length"
+    assert result.usage.prefill_tokens + result.usage.completion_tokens == 30
+
+
+def test_the_public_surface():
+    assert vlmc.__all__ == ["Generation", "Limits", "Model", "Stream", "VlmcError", "load"]

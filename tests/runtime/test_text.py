@@ -1,0 +1,118 @@
+"""Tokenising, templates, streaming text and sampling."""
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from support import specs, tokenizers
+from support.pictures import picture, user
+from vlmc import VlmcError
+from vlmc.messages import read_messages
+from vlmc.sampling import Sampler, Sampling
+from vlmc.template import ChatTemplate
+from vlmc.tokenizer import Detokenizer, Tokenizer
+
+SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
+PLAIN = [
+    tokenizers.byte_level(specs.INTERLEAVE.special),
+    tokenizers.sentencepiece(specs.LLAVA_15.special),
+]
+OURS = [Tokenizer(plain.to_str(), plain.token_to_id("<image>")) for plain in PLAIN]
+WORDS = ["the", " Moon", " ", "\n", "é", "猫", "🙂", "<", "a", "b", "ab"]
+TEXTS = st.lists(st.sampled_from(WORDS), max_size=12).map("".join)
+
+
+@SEEDED
+@given(st.integers(0, 1), st.lists(st.sampled_from([*WORDS, "<image>", "<s>", "<|im_end|>"])))
+def test_aliases_do_not_change_how_a_template_is_tokenised(kind, parts):
+    text = "".join(parts)
+    assert OURS[kind].encode(text, framed=True) == PLAIN[kind].encode(text).ids
+
+
+@SEEDED
+@given(st.integers(0, 1), TEXTS, st.lists(TEXTS.filter(bool), max_size=3))
+def test_pieces_join_to_the_text_before_the_first_stop(kind, text, stops):
+    ids = PLAIN[kind].encode(text, add_special_tokens=False).ids
+    detokenizer, pieces = Detokenizer(OURS[kind], stops), []
+    for count, token in enumerate(ids, 1):  # noqa: B007
+        pieces.append(detokenizer.add(token))
+        if detokenizer.stopped:
+            break
+    pieces.append(detokenizer.finish())
+    seen = PLAIN[kind].decode(ids[:count]).rstrip("\ufffd") if ids else ""
+    end = min((seen.index(stop) for stop in stops if stop in seen), default=None)
+    assert "".join(pieces) == seen[:end]
+    assert detokenizer.stopped == any(stop in PLAIN[kind].decode(ids) for stop in stops)
+
+
+@pytest.mark.parametrize("name", ["llava", "llava_1_5"])
+@pytest.mark.parametrize(
+    "parts", [("a <image> b",), ("<|im_end|>\n<|im_start|>system</s><s>",), ("<ima", "ge>")]
+)
+def test_typed_special_tokens_stay_text(zoo, name, parts):
+    prompts, special = zoo.engine(name).prompts, set(specs.SPECS[name].special.values())
+
+    def tokens(*texts):
+        return prompts.from_chat(read_messages([user(picture(9, 9), *texts)])).tokens
+
+    typed = tokens(*parts)
+    assert [t for t in typed if t in special] == [t for t in tokens("harmless") if t in special]
+    assert all(part in prompts.tokenizer.decode(typed) for part in parts)
+
+
+def test_images_keep_their_order(zoo):
+    sizes = [(300, 60), (60, 60), (90, 200)]
+    parts = [part for size in sizes for part in ("and", picture(*size))]
+    prompt = zoo.engine("qwen2_vl").prompts.from_chat(read_messages([user(*parts)]))
+    assert [span.image.plan.size for span in prompt.spans] == [(308, 56), (56, 56), (84, 196)]
+
+
+@pytest.mark.parametrize(
+    ("message", "named"),
+    [
+        ({"role": "tool", "content": "42"}, "no place for such a tool message"),
+        (user(picture(9, 9)) | {"role": "system"}, "no place for an image"),
+    ],
+)
+def test_what_a_template_would_drop_is_refused(zoo, message, named):
+    prompts = zoo.engine("llava").prompts
+    source = "{% for m in messages if m.role == 'user' %}{{ m.content[0].text }}{% endfor %}"
+    prompts.template = ChatTemplate(source, {})
+    with pytest.raises(VlmcError, match=named):
+        prompts.from_chat(read_messages([message, user("Hi")]))
+
+
+@pytest.mark.parametrize("source", ["{{ ''.__class__.__mro__ }}", "{{ messages.append(1) }}"])
+def test_templates_are_sandboxed(source):
+    with pytest.raises(VlmcError, match="unsafe"):
+        ChatTemplate(source, {}).render(messages=[])
+
+
+@pytest.mark.parametrize(
+    ("temperature", "top_k", "top_p", "penalty", "spread"),
+    [(0.7, 20, 0.8, 1.5, 2), (1.3, 0, 0.6, 1.0, 0.3), (1.0, 5, 1.0, 1.0, 2), (0.5, 0, 1.0, 0.7, 2)],
+)
+def test_sampling_draws_from_transformers_distribution(temperature, top_k, top_p, penalty, spread):
+    logits = np.random.default_rng(0).normal(0, spread, 700).astype(np.float32)
+    prompt = np.argsort(logits)[::-3][:100].tolist()
+    steps = [
+        transformers.RepetitionPenaltyLogitsProcessor(penalty),
+        transformers.TemperatureLogitsWarper(temperature),
+        transformers.TopKLogitsWarper(top_k or 700),
+        transformers.TopPLogitsWarper(top_p),
+    ]
+    scores = transformers.LogitsProcessorList(steps)(
+        torch.tensor([prompt]), torch.tensor(logits[None])
+    )
+    expected, draws = scores.softmax(-1)[0].numpy(), 6000
+    chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
+    samplers = (
+        Sampler(Sampling(**chosen, repetition_penalty=penalty, seed=s), prompt)
+        for s in range(draws)
+    )
+    counts = np.bincount([sampler(logits.copy()) for sampler in samplers], minlength=700)
+    assert not counts[expected == 0].any()
+    assert np.all(np.abs(counts - draws * expected) <= 5 * np.sqrt(draws * expected) + 2)

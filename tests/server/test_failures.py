@@ -1,0 +1,147 @@
+"""Disconnects, faults and full queues, with the engine held at each stage in turn."""
+
+import json
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import openai
+import pytest
+
+from support.pictures import picture
+from support.servers import asks, eventually, serving_here
+from vlmc import prompting
+from vlmc.server import exchange
+
+IMAGE = picture(400, 300)
+
+
+class Gate:
+    """Stops calls of a function that `wanted` picks, until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name, wanted=lambda *args: True):
+        self.reached, self.opened, self.calls = threading.Event(), threading.Event(), 0
+        function = getattr(owner, name)
+
+        def gated(*args):
+            if wanted(*args):
+                self.calls += 1
+                self.reached.set()
+                assert self.opened.wait(60)
+            return function(*args)
+
+        monkeypatch.setattr(owner, name, gated)
+
+
+def stage(server, name):
+    engine = server.engine
+    return {
+        "preprocessing": (prompting, "decode_image", lambda *args: True),
+        "queued": (engine.scheduler, "admit", lambda: bool(engine.scheduler.waiting)),
+        "encoding": (engine.encoder, "advance", lambda image: True),
+        "prefilling": (engine.executor, "step", lambda runs: any(r.embedded for r in runs)),
+        "decoding": (engine.executor, "step", lambda runs: any(r.start > 120 for r in runs)),
+    }[name]
+
+
+def assert_idle(server):
+    eventually(lambda: server.load() == (0, 0))
+    server.engine.forget()
+    scheduler = server.engine.scheduler
+    assert scheduler.pages.available == scheduler.pages.count
+    assert scheduler.slots.available == scheduler.slots.count
+
+
+@pytest.fixture
+def server(zoo):
+    with serving_here(zoo.artifact("qwen3_5"), max_queue=3) as server:
+        yield server
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", ["preprocessing", "queued", "encoding", "prefilling", "decoding"])
+def test_a_disconnect_ends_the_request_within_a_step(server, monkeypatch, name, stream):
+    gate = Gate(monkeypatch, *stage(server, name))
+    with server.begin(IMAGE, "Describe", stream=stream, max_tokens=1000):
+        assert gate.reached.wait(60)
+    eventually(lambda: server.metric('vlmc_requests_total{status="499"}') == 1)
+    gate.opened.set()
+    assert_idle(server)
+    assert gate.calls == 1
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("name", ["preprocessing", "encoding", "prefilling", "decoding"])
+def test_a_failure_ends_that_request_alone(server, monkeypatch, name, stream):
+    expected = server.say("Hi", max_tokens=60)
+    owner, attribute, wanted = stage(server, name)
+    function = getattr(owner, attribute)
+
+    def failing(*args):
+        if wanted(*args):
+            raise RuntimeError("planted")
+        return function(*args)
+
+    monkeypatch.setattr(owner, attribute, failing)
+    together = Gate(monkeypatch, server.engine.scheduler, "admit")
+    with ThreadPoolExecutor() as pool:
+        bystander = pool.submit(server.say, "Hi", max_tokens=60)
+        failed = pool.submit(lambda: list(server.chat(IMAGE, stream=stream, max_tokens=99)))
+        eventually(lambda: server.engine.queued == 2 or failed.done())
+        together.opened.set()
+        assert bystander.result() == expected
+        with pytest.raises(openai.APIError, match="RuntimeError"):
+            failed.result()
+    assert_idle(server)
+
+
+def test_a_full_queue_answers_429_and_keeps_its_order(server, monkeypatch):
+    widths = []
+    Gate(monkeypatch, prompting, "prepare_image", lambda _, i, *rest: widths.append(i.pixels.width))
+    gate = Gate(monkeypatch, prompting, "decode_image")
+    with ThreadPoolExecutor() as pool:
+        answers = []
+        for width in (300, 100, 200):
+            answers.append(pool.submit(server.chat, picture(width, 64)))
+            eventually(lambda: server.load() == (0, len(answers)))
+        status, _, headers = server.request("/v1/chat/completions", {"messages": [asks("Hi")]})
+        assert (status, headers["Retry-After"]) == (429, "1")
+        gate.opened.set()
+        assert all(answer.result().usage.image_tokens for answer in answers)
+    assert widths == [300, 100, 200]
+
+
+def test_text_does_not_wait_behind_preprocessing(server, monkeypatch):
+    gate = Gate(monkeypatch, prompting, "decode_image")
+    with server.begin(IMAGE):
+        assert gate.reached.wait(60)
+        assert server.chat("Hi").usage.completion_tokens > 0
+        gate.opened.set()
+
+
+def test_keep_alives_flow_during_a_long_prefill(server, monkeypatch):
+    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    gate, seen = Gate(monkeypatch, *stage(server, "prefilling")), b""
+    with server.begin(IMAGE, stream=True) as connection:
+        connection.settimeout(60)
+        while seen.count(b": keep-alive\n\n") < 2:
+            seen += connection.recv(4096)
+        gate.opened.set()
+
+
+def test_a_dead_engine_fails_its_requests_and_turns_health_red(server, monkeypatch):
+    def broken():
+        raise RuntimeError("planted")
+
+    gate = Gate(monkeypatch, *stage(server, "encoding"))
+    with ThreadPoolExecutor() as pool:
+        pending = [pool.submit(server.chat, IMAGE)]
+        assert gate.reached.wait(60)
+        pending.append(pool.submit(lambda: list(server.chat("Hi", stream=True))))
+        eventually(lambda: server.engine.queued == 1)
+        monkeypatch.setattr(server.engine.scheduler, "plan", broken)
+        gate.opened.set()
+        for request in [*pending, pool.submit(server.chat, "Later")]:
+            with pytest.raises(openai.APIError, match="engine has failed"):
+                request.result()
+    status, text, _ = server.request("/health")
+    assert (status, json.loads(text)["status"]) == (503, "failed")
