@@ -51,7 +51,7 @@ class Lowering:
         return self._call(kernel, operands, [_floats(len(tokens), table.inputs)])[0]
 
     def normalize(self, x: Array, live: Array, norm: Norm) -> Array:
-        return self._prepare(x, live, RowLayout(x.shape[1], 32), norm)
+        return self._prepare(x, live, RowLayout(x.shape[1]), norm)
 
     def linear(
         self,
@@ -77,7 +77,7 @@ class Lowering:
         residual: Array | None = None,
     ) -> Array:
         # The first product writes its result already quantised for the second.
-        hidden = self._matmul(x, live, up, norm, activation, None, self._input_bits(down.matrix))
+        hidden = self._matmul(x, live, up, norm, activation, None, self._rows_for(down.matrix))
         return self._matmul(hidden, live, down, None, None, residual)
 
     def segment_attention(
@@ -101,6 +101,11 @@ class Lowering:
             table_width=rows.pages.shape[1],
         )
         shared = [rows.live, rows.sequence, rows.cache_index, rows.pages, x, *rotation]
+        if len(x) <= SHORT_ROWS:
+            operands = [*shared, *self._norm(heads.query_norm), *self._norm(heads.key_norm)]
+            result = _floats(len(x), heads.queries * heads.size)
+            keys, values, y = self._call(Attend(self.isa, spec, True), operands, [result], state)
+            return y, (keys, values)
         operands = [*shared, *self._norm(heads.key_norm)]
         keys, values = self._call(StoreKeys(spec), operands, [], updates=state)
         return self._attend(spec, heads, shared, (keys, values), len(x)), (keys, values)
@@ -144,9 +149,9 @@ class Lowering:
         sorted_live, sources, batches, places, shares = self._call(
             route, [live, scores], [*tables, _floats(count)]
         )
-        bits = self._input_bits(up)
-        first = Product(self.isa, self._layout(up), bits, bits, activation)
-        second = Product(self.isa, self._layout(down), bits)
+        hidden = self._rows_for(down)
+        first = Product(self.isa, self._layout(up), self._rows_for(up), hidden, activation)
+        second = Product(self.isa, self._layout(down), hidden, RowLayout(down.outputs))
         gather = PrepareRows(first.rows_in, gathers=True)
         [y] = self._call(gather, [sorted_live, x, sources], [_rows(count, first.rows_in)])
         for product, matrix in ((first, up), (second, down)):
@@ -163,14 +168,14 @@ class Lowering:
         norm: Norm | None,
         activation: Activation | None,
         residual: Array | None,
-        output_bits: int = 32,
+        rows_out: RowLayout | None = None,
     ) -> Array:
         matrix, bias = layer.matrix, self.value(layer.bias) if layer.bias else None
         product = Product(
             self.isa,
             self._layout(matrix),
-            self._input_bits(matrix),
-            output_bits,
+            self._rows_for(matrix),
+            rows_out or RowLayout(matrix.outputs),
             activation,
             biased=bias is not None,
             adds_residual=residual is not None,
@@ -197,18 +202,23 @@ class Lowering:
         state: Sequence[Array],
         rows: int,
     ) -> Array:
-        kernel = Attend(self.isa, spec, short=rows <= SHORT_ROWS)
+        kernel = Attend(self.isa, spec, short=False)
         operands = [*shared, *self._norm(heads.query_norm), *state]
         return self._call(kernel, operands, [_floats(rows, heads.queries * heads.size)])[0]
 
     def _layout(self, matrix: Matrix) -> MatrixLayout:
-        bits = 32 if matrix.exact else self.weight_bits
+        least = {"any": 4, "fine": 8, "exact": 32}[matrix.precision]
+        bits = max(least, self.weight_bits)
         return MatrixLayout(matrix.outputs, matrix.inputs, bits, matrix.gated)
 
-    def _input_bits(self, matrix: Matrix) -> int:
-        if self._layout(matrix).bits == 32:
-            return 32
-        return 8 if self.tolerates_rounding and self.isa.has_byte_dot else 16
+    def _rows_for(self, matrix: Matrix) -> RowLayout:
+        layout = self._layout(matrix)
+        if layout.bits == 32:
+            return RowLayout(matrix.inputs)
+        if not self.isa.has_byte_dot:
+            return RowLayout(matrix.inputs, "pairs", layout.zero)
+        zero = 0 if self.isa.byte_dot_is_signed and layout.bits == 8 else layout.zero
+        return RowLayout(matrix.inputs, "bytes" if self.tolerates_rounding else "planes", zero)
 
     def _norm(self, norm: Norm | None) -> list[Array]:
         return [self.value(weight) for weight in (norm.scale, norm.bias) if weight] if norm else []

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from vlmc.errors import VlmcError
-from vlmc_compiler.kernels.layouts import GROUP, TILE, WEIGHT_ZERO, MatrixLayout
+from vlmc_compiler.kernels.layouts import GROUP, TILE, MatrixLayout
 from vlmc_graphs.weights import Values, Weight
 
 _CHUNK_ELEMENTS = 1 << 18  # small enough for the passes over a chunk to stay in cache
@@ -63,7 +63,7 @@ def _quantize(panels: Values) -> Values:
     largest = (groups.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
     exact = np.maximum(largest / np.float32(127), np.float32(1e-30))
     scales = (exact.view(np.uint32) + 0xFFFF) >> 16  # bf16, rounded up so that nothing clips
-    levels = np.rint(groups / (scales << 16).view(np.float32)[..., None]) + WEIGHT_ZERO
+    levels = np.rint(groups / (scales << 16).view(np.float32)[..., None]) + 128
     quads = levels.astype(np.uint8).view(np.int32).transpose(0, 2, 3, 1)
     scale_words = np.ascontiguousarray(scales.swapaxes(1, 2), np.uint16).view(np.int32)
     return np.concatenate([scale_words, quads.reshape(*scale_words.shape[:2], -1)], axis=-1)

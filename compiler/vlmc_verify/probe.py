@@ -24,15 +24,7 @@ def encode_images(engine: Engine, prompt: PreparedPrompt) -> None:
 
 def greedy(engine: Engine, prompt: PreparedPrompt, max_tokens: int) -> Generation:
     """Through the scheduler and its caches, as a user's request goes."""
-    events: list[Event] = []
-    sampling, tokenizer = Sampling(max_tokens=max_tokens), engine.prompts.tokenizer
-    engine.submit(Job(prompt, sampling, tokenizer, events.append, time.perf_counter()))
-    while engine.step():
-        pass
-    if isinstance(events[-1], Exception):
-        raise events[-1]
-    assert isinstance(events[-1], Generation)
-    return events[-1]
+    return engine.complete(prompt, Sampling(max_tokens=max_tokens))
 
 
 @contextmanager

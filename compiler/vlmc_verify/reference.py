@@ -50,13 +50,12 @@ class Reference:
         self.stops = [int(token) for end in ends if end is not None for token in np.ravel(end)]
         self.model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops)
 
-    def run(
+    def inputs(
         self,
         messages: Sequence[Mapping[str, Any]],
         images: Sequence[Image.Image],
         image_settings: Mapping[str, Any],
-        max_tokens: int,
-    ) -> Expected:
+    ) -> Any:
         tokenizer = self.processor.tokenizer
         # SmolVLM's override of this method only adds settings for video.
         text = transformers.ProcessorMixin.apply_chat_template(
@@ -66,13 +65,22 @@ class Reference:
             add_generation_prompt=True,
             enable_thinking=False,
         )
-        inputs = self.processor(
+        return self.processor(
             text=[text],
             images=[list(images)] if images else None,
             add_special_tokens=not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)),
             return_tensors="pt",
             **(image_settings if images else {}),
         )
+
+    def run(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        images: Sequence[Image.Image],
+        image_settings: Mapping[str, Any],
+        max_tokens: int,
+    ) -> Expected:
+        inputs = self.inputs(messages, images, image_settings)
         calls: list[dict[str, Any]] = []
         inner = self.model.model
         decoder = getattr(inner, "language_model", None) or inner.text_model

@@ -33,7 +33,8 @@ class Matrix(Weight):
     """[outputs, inputs] or [experts, outputs, inputs], which the compiler may quantise."""
 
     gated: bool = False  # the first half of the outputs gates the second half
-    exact: bool = False  # too sensitive to quantise
+    # How far it may be quantised: to 4 bits, to no fewer than 8, or not at all.
+    precision: Literal["any", "fine", "exact"] = "any"
 
     @property
     def inputs(self) -> int:

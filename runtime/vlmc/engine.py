@@ -14,11 +14,13 @@ from vlmc.encoder import Encoder
 from vlmc.errors import VlmcError, first_line
 from vlmc.executor import Floats, LanguageExecutor
 from vlmc.images.prepare import FeatureCache, PreparedImage
-from vlmc.job import Job
+from vlmc.job import Constraint, Event, Job, Piece
 from vlmc.limits import Limits
 from vlmc.manifest import Language
+from vlmc.prompt import PreparedPrompt
 from vlmc.prompting import PromptBuilder
 from vlmc.results import Generation
+from vlmc.sampling import Sampling
 from vlmc.scheduler import Capacity, Chunk, Scheduler, Track
 
 DEFAULT_CONTEXT = 32768
@@ -84,6 +86,25 @@ class Engine:
         if job.prompt.spans and not self.takes_images:
             raise VlmcError("this engine cannot take images")
         self._arriving.append(job)
+
+    def complete(
+        self,
+        prompt: PreparedPrompt,
+        sampling: Sampling,
+        started: float | None = None,
+        constraint: Constraint | None = None,
+    ) -> Generation:
+        """Run one request to its end."""
+        events: deque[Event] = deque(maxlen=1)
+        started = time.perf_counter() if started is None else started
+        self.submit(
+            Job(prompt, sampling, self.prompts.tokenizer, events.append, started, constraint)
+        )
+        while not events or isinstance(outcome := events[0], Piece):
+            self.step()
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def step(self) -> bool:
         """False if there was nothing to do."""

@@ -62,6 +62,10 @@ class PreparedPrompt:
                 yield first - start, span.image.features[first + shift : last + shift]
 
 
+def text_prompt(tokens: list[int]) -> PreparedPrompt:
+    return PreparedPrompt(tokens, (), *rotary_positions(len(tokens), (), False), len(tokens))
+
+
 def rotary_positions(length: int, spans: Sequence[ImageSpan], multimodal: bool) -> tuple[Ints, int]:
     """Each row's (t, h, w), and the delta that the rows after them continue with.
 

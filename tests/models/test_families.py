@@ -7,7 +7,7 @@ from support.pictures import picture, user
 from support.specs import SPECS
 from vlmc.executor import Run
 from vlmc.messages import read_messages
-from vlmc.prompt import PreparedPrompt, rotary_positions
+from vlmc.prompt import text_prompt
 from vlmc_graphs.families import FAMILIES
 from vlmc_verify import probe
 from vlmc_verify.report import Report
@@ -42,9 +42,8 @@ def test_equals_transformers(zoo, name, quant):
         assert figures["equal"] == figures["of"]
 
 
-def text_prompt(length):
-    tokens = np.random.default_rng(length).integers(3, 390, length).tolist()
-    return PreparedPrompt(tokens, [], *rotary_positions(length, [], False), length)
+def random_text(length):
+    return text_prompt(np.random.default_rng(length).integers(3, 390, length).tolist())
 
 
 def logits_and_state(engine, prompt, chunk, as_embeddings=lambda step: False):
@@ -68,7 +67,7 @@ def test_padding_and_chunking_change_nothing(zoo, name, quant):
     buckets = [bucket.rows for bucket in engine.manifest.language.buckets]
     edges = {edge + offset for edge in (*buckets, 64) for offset in (-1, 0, 1)}
     for length in sorted({1, 31, 32, 33, 75} | edges):
-        prompt = text_prompt(length)
+        prompt = random_text(length)
         padded = logits_and_state(engine, prompt, buckets[-1])
         for chunk in (1, 7, 32):
             for ours, expected in zip(logits_and_state(engine, prompt, chunk), padded, strict=True):
@@ -76,7 +75,7 @@ def test_padding_and_chunking_change_nothing(zoo, name, quant):
 
 
 def test_the_two_specs_share_one_cache(zoo, name):
-    engine, prompt = zoo.engine(name), text_prompt(75)
+    engine, prompt = zoo.engine(name), random_text(75)
     by_tokens = logits_and_state(engine, prompt, 9)
     for as_embeddings in (lambda step: True, lambda step: step % 2, lambda step: step % 3 == 0):
         results = logits_and_state(engine, prompt, 9, as_embeddings)

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import reduce
+from typing import NamedTuple
 
 from vlmc_compiler.kernels.emitter import Buffer, Emitter, Kernel
-from vlmc_compiler.kernels.heads import AttentionSpec, Context, HeadReader
+from vlmc_compiler.kernels.heads import AttentionSpec, Context, HeadReader, KeyWriter
 from vlmc_compiler.kernels.isa.portable import Portable
 from vlmc_compiler.kernels.layouts import ceil_div
 from vlmc_compiler.kernels.numerics import LOG2_E, exp2, sigmoid
@@ -19,16 +20,21 @@ _NO_SCORE_YET = -1e30
 
 @dataclass(frozen=True)
 class Attend(Kernel):
-    """(context..., x, [cos, sin], [query norm], keys, values) -> [rows, queries * size]."""
+    """(context..., x, [cos, sin], [query norm], keys, values) -> [rows, queries * size].
+
+    The short kernel takes a few rows one by one. It also does the work of `StoreKeys`, to save a
+    dispatch, and so takes the key norm after the query norm.
+    """
 
     name = "attention"
     isa: Portable
     spec: AttentionSpec
-    short: bool  # a few rows, probably of different sequences: share them out one by one
+    short: bool
 
     def emit(self, k: Emitter) -> None:
         spec = self.spec
         context, reader = Context(k, spec), HeadReader(k, spec)
+        key_reader = reader.with_own_norm() if self.short else reader
         keys, values, out = k.binding(spec.element), k.binding(spec.element), k.binding()
         rows = 1 if self.short else max(1, _BLOCK_QUERIES * spec.keys // spec.queries)
         block = _QueryBlock(k, self.isa, spec, rows)
@@ -36,12 +42,22 @@ class Attend(Kernel):
         for item in (k.deal if spec.context == "paged" else k.share)(blocks * spec.keys):
             head, first = item // blocks, item % blocks * rows
             for start, stop in _runs(context, first, (first + rows).min(context.live)):
+                if self.short:
+                    # Rows of one sequence each store the earlier ones' keys too: the same bytes.
+                    for row in k.range(0, stop):
+                        with k.when(context.sequence(row).equals(context.sequence(start))):
+                            KeyWriter(context, key_reader, keys, values)(row, head)
                 block.begin(context, reader, start, stop, head)
                 low, high = context.visible(start)[0], context.visible(stop - 1)[1]
-                for page in k.range(low // PAGE_ROWS, high.ceil_div(PAGE_ROWS)):
+                end = high.ceil_div(PAGE_ROWS)
+                for page in k.range(low // PAGE_ROWS, end):
                     at = context.page_start(start, page, head)
-                    filled = (high - page * PAGE_ROWS).min(PAGE_ROWS)
-                    block.absorb(stop - start, keys + at, values + at, page * PAGE_ROWS, filled)
+                    following = context.page_start(start, (page + 1).min(end - 1), head)
+                    base = page * PAGE_ROWS
+                    filled = (high - base).min(PAGE_ROWS)
+                    block.absorb(
+                        stop - start, _Page(keys + at, values + at, keys + following, base, filled)
+                    )
                 block.finish(reader, out, start, stop, head)
 
 
@@ -57,14 +73,24 @@ def _runs(context: Context, first: Value, end: Value) -> Iterator[tuple[Value, V
         start.set(last.select(row + 1, start.value))
 
 
+class _Page(NamedTuple):
+    keys: Buffer
+    values: Buffer
+    next_keys: Buffer
+    base: Value  # the cache index of its first line
+    filled: Value
+
+
 class _QueryBlock:
     """The running softmax of the queries that some rows put to one key head."""
 
     def __init__(self, k: Emitter, isa: Portable, spec: AttentionSpec, rows: int) -> None:
         self.k, self.isa, self.spec = k, isa, spec
         self.group = spec.queries // spec.keys
+        self.is_one_row = rows == 1
         count = rows * self.group
-        self.tile_rows = [size for size in isa.tile_rows if size <= count]
+        tallest = min(isa.tile_rows[0], count)
+        self.tile_rows = sorted({tallest, self.group % tallest or 1, 1}, reverse=True)
         self.stride = ceil_div(spec.size, LANES) * LANES
         self.queries, self.mixed = k.scratch(count * self.stride), k.scratch(count * self.stride)
         self.peak, self.mass = k.scratch(count), k.scratch(count * LANES)
@@ -84,15 +110,15 @@ class _QueryBlock:
             self.mass.store(query * LANES, k.constant(0, FLOATS))
             self.visible[2 * query], self.visible[2 * query + 1] = context.visible(row)
 
-    def absorb(self, rows: Value, keys: Buffer, values: Buffer, base: Value, filled: Value) -> None:
+    def absorb(self, rows: Value, page: _Page) -> None:
         """Take in one page. It leaves a query that sees none of it exactly as it was."""
         k, count = self.k, rows * self.group
         for first, size in k.ladder(0, count, self.tile_rows):
-            self._score(first, size, keys)
+            self._score(first, size, page)
         for query in k.range(0, count):
-            self._soften(query, base.to("i32"))
+            self._soften(query, page.base.to("i32"))
         for first, size in k.ladder(0, count, self.tile_rows):
-            self._mix(first, size, values, filled)
+            self._mix(first, size, page)
 
     def finish(
         self, reader: HeadReader, out: Buffer, start: Value, stop: Value, head: Value
@@ -113,7 +139,15 @@ class _QueryBlock:
         for query in self.k.range(0, (stop - start) * self.group):
             yield query, start + query // self.group, head * self.group + query % self.group
 
-    def _score(self, first: Value, size: int, keys: Buffer) -> None:
+    def _load(
+        self, source: Buffer, upcoming: Buffer, line: Value, run: list[tuple[Index, int]]
+    ) -> list[Value]:
+        """A run of vectors. A decode step waits for memory, so it asks for what comes next."""
+        for at, _ in run[:: 2 if source.element == "f16" else 1] if self.is_one_row else ():
+            upcoming.prefetch(line + at)
+        return [source.load(line + at, count).to("f32") for at, count in run]
+
+    def _score(self, first: Value, size: int, page: _Page) -> None:
         queries, scores = self.queries + first * self.stride, self.scores + first * PAGE_ROWS
 
         def score(run: list[tuple[Index, int]]) -> None:
@@ -122,7 +156,7 @@ class _QueryBlock:
                 [[self.k.constant(0, FLOATS)] * len(run)] * size,
                 self.spec.size,
                 lambda query, channel: queries[query * self.stride + channel],
-                lambda channel: [keys.load(channel * PAGE_ROWS + at).to("f32") for at, _ in run],
+                lambda channel: self._load(page.keys, page.values, channel * PAGE_ROWS, run),
             )
             for query, vectors in enumerate(sums):
                 for (at, _), vector in zip(run, vectors, strict=True):
@@ -151,7 +185,7 @@ class _QueryBlock:
         self.mass.store(query * LANES, mass)
         self.peak[query], self.fade[query] = peak, fade
 
-    def _mix(self, first: Value, size: int, values: Buffer, filled: Value) -> None:
+    def _mix(self, first: Value, size: int, page: _Page) -> None:
         mixed, weights = self.mixed + first * self.stride, self.scores + first * PAGE_ROWS
 
         def mix(run: list[tuple[Index, int]]) -> None:
@@ -163,11 +197,9 @@ class _QueryBlock:
             sums = accumulate(
                 self.k,
                 faded,
-                filled,
+                page.filled,
                 lambda query, line: weights[query * PAGE_ROWS + line],
-                lambda line: [
-                    values.load(line * self.spec.size + at, n).to("f32") for at, n in run
-                ],
+                lambda line: self._load(page.values, page.next_keys, line * self.spec.size, run),
             )
             for query, vectors in enumerate(sums):
                 for (at, _), vector in zip(run, vectors, strict=True):

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vlmc_compiler.kernels.emitter import Emitter, Kernel
-from vlmc_compiler.kernels.layouts import GROUP, SCALE_WORDS, TILE, WEIGHT_ZERO, MatrixLayout
+from vlmc_compiler.kernels.layouts import GROUP, SCALE_WORDS, TILE, MatrixLayout
 
 
 @dataclass(frozen=True)
@@ -30,6 +30,8 @@ class Embed(Kernel):
                     continue
                 group = panel + i // GROUP * table.group_words
                 scale = group[column // 2] >> (column % 2 * 16).to("i32") << 16
-                quad = group[SCALE_WORDS + i % GROUP // 4 * TILE + column]
-                weight = (quad >> (i % 4 * 8).to("i32") & 0xFF) - WEIGHT_ZERO
+                span = GROUP * table.bits // 8  # the inputs that lie in different bytes
+                quad = group[SCALE_WORDS + i % span // 4 * TILE + column]
+                shift = (i % 4 * 8 + i % GROUP // span * 4).to("i32")
+                weight = (quad >> shift & (1 << table.bits) - 1) - table.zero
                 out[row * table.inputs + i] = weight.to("f32") * scale.bits_as("f32")

@@ -177,6 +177,10 @@ class Emitter:
         group, groups = self._workgroup()
         return self.range(group * items // groups, (group + 1) * items // groups)
 
+    def first_share(self, items: Index) -> Value:
+        group, groups = self._workgroup()
+        return group * items // groups
+
     def deal(self, items: Index) -> Iterator[Value]:
         """Every n-th piece, for pieces whose cost grows with their number."""
         group, groups = self._workgroup()

@@ -1,5 +1,6 @@
 """Attention's inputs: where a row's keys live, and normalising, rotating and storing heads."""
 
+from copy import copy
 from dataclasses import dataclass
 from typing import Literal
 
@@ -69,6 +70,12 @@ class HeadReader:
         self.x = k.binding()
         self.rotation = [k.binding() for _ in range(2 if spec.rotated_pairs else 0)]
         self.norm = RowNorm(k, spec.norm, spec.size)
+
+    def with_own_norm(self) -> "HeadReader":
+        """Declares another norm's scale, for other heads of the same rows."""
+        other = copy(self)
+        other.norm = RowNorm(self.k, self.spec.norm, self.spec.size)
+        return other
 
     def raw(self, row: Value, head: Index) -> Buffer:
         return self.x + (row * self.spec.row_width + head * self.spec.size)

@@ -1,6 +1,7 @@
 """How matrices and quantised rows lie in memory. One weight layout serves every target."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 from vlmc_compiler.kernels.values import LANES
 
@@ -8,7 +9,6 @@ GROUP = 64  # inputs that share a scale
 TILE = 64  # outputs that lie together
 TILE_VECTORS = TILE // LANES
 SCALE_WORDS = TILE // 2
-WEIGHT_ZERO = 128  # 8-bit weights are stored unsigned
 
 
 def ceil_div(count: int, size: int) -> int:
@@ -20,7 +20,8 @@ class MatrixLayout:
     """[expert][tile of outputs][gate, up], each a panel that is read front to back.
 
     An f32 panel is [input][TILE]. An 8-bit panel is, for each group of inputs, TILE bf16 scales
-    and then [GROUP / 4][TILE][4] bytes. Outputs and groups are padded with zeros.
+    and then [GROUP / 4][TILE][4] unsigned bytes. A 4-bit panel is alike, with the second half of
+    each group in the high nibbles of the first. Outputs and groups are padded with zeros.
     """
 
     outputs: int
@@ -31,6 +32,11 @@ class MatrixLayout:
     @property
     def parts(self) -> int:
         return 2 if self.gated else 1
+
+    @property
+    def zero(self) -> int:
+        """The stored level that stands for 0."""
+        return 1 << self.bits - 1
 
     @property
     def tiles(self) -> int:
@@ -62,12 +68,18 @@ class RowLayout:
     """A row of activations: plain f32, or integers scaled in groups.
 
     An integer row holds each group's values, and after them a scale and a correction for each
-    group. The correction cancels WEIGHT_ZERO. A 16-bit group holds its even inputs and then its
-    odd ones, which is how the weights' bytes widen most cheaply.
+    group. The correction cancels the offset `weight_zero` of the weights that the row will meet.
+    A 16-bit group comes in two halves, in the form that the target multiplies most cheaply:
+    "planes" has the high bytes and then the low bytes, "pairs" the even and then the odd inputs.
     """
 
     width: int
-    bits: int
+    form: Literal["floats", "bytes", "planes", "pairs"] = "floats"
+    weight_zero: int = 0
+
+    @property
+    def bits(self) -> int:
+        return {"floats": 32, "bytes": 8}.get(self.form, 16)
 
     @property
     def element(self) -> str:

@@ -7,8 +7,8 @@ from vlmc_compiler.kernels.isa.portable import Portable
 from vlmc_compiler.kernels.layouts import TILE, MatrixLayout, RowLayout
 from vlmc_compiler.kernels.numerics import activate
 from vlmc_compiler.kernels.rows import NormSpec, RowNorm, read_group, write_group, write_row
-from vlmc_compiler.kernels.tiles import PanelProduct
-from vlmc_compiler.kernels.values import Index, Value
+from vlmc_compiler.kernels.tiles import PanelProduct, prefetch_words
+from vlmc_compiler.kernels.values import LANES, Index, Value
 from vlmc_graphs.ops import Activation
 
 _ROW_BLOCK_BYTES = 256 << 10  # the rows that stay in L2 while the matrix streams past
@@ -20,19 +20,11 @@ class Product:
 
     isa: Portable
     matrix: MatrixLayout
-    input_bits: int
-    output_bits: int = 32
+    rows_in: RowLayout
+    rows_out: RowLayout
     activation: Activation | None = None
     biased: bool = False
     adds_residual: bool = False
-
-    @property
-    def rows_in(self) -> RowLayout:
-        return RowLayout(self.matrix.inputs, self.input_bits)
-
-    @property
-    def rows_out(self) -> RowLayout:
-        return RowLayout(self.matrix.outputs, self.output_bits)
 
 
 class TileWriter:
@@ -68,6 +60,12 @@ class TileWriter:
             if left:
                 with k.when(tile.equals(whole_tiles)):
                     self._finish(first, end, whole_tiles * TILE, left)
+
+    def prefetch(self, tile: Value) -> None:
+        """Start on the lines that the product's own prefetches are too late for."""
+        matrix = self.product.matrix
+        for line in self.k.range(0, prefetch_words(matrix), LANES):
+            self.weights.prefetch(tile * (matrix.parts * matrix.panel_words) + line)
 
     def _finish(self, first: Value, end: Value, column: Index, columns: int) -> None:
         layout = self.product.rows_out
@@ -140,6 +138,7 @@ class ShortMatmul(Kernel):
         norm = RowNorm(k, self.norm, layout.width)
         write_tile = TileWriter(k, self.product)
         prepared = k.scratch(self.rows * layout.words, layout.element)
+        write_tile.prefetch(k.first_share(self.product.matrix.tiles))
         for row in k.range(0, live):
             write_row(k, prepared + row * layout.words, layout, norm.reader(x + row * layout.width))
         for tile in k.share(self.product.matrix.tiles):

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 from vlmc_compiler.kernels.emitter import Buffer, Emitter, Kernel
-from vlmc_compiler.kernels.layouts import GROUP, WEIGHT_ZERO, RowLayout
+from vlmc_compiler.kernels.layouts import GROUP, RowLayout
 from vlmc_compiler.kernels.numerics import round_to_int
 from vlmc_compiler.kernels.values import FLOATS, LANES, Index, Value, concatenate
 
@@ -84,18 +84,24 @@ def write_group(
             row.store(at + start, vector, count - start)
         return
     # The scale comes from the group's own largest value, so no input can overflow.
-    limit = 2 ** (layout.bits - 1) - 1
+    limit = 127 if layout.form == "bytes" else 127 * 256
     sizes = reduce(Value.max, (vector.math("absf") for vector in vectors))
     largest = sizes.reduce(Value.max).max(1e-30)
     inverse = float(limit) / largest
     integers = [round_to_int(vector, inverse) for vector in vectors]
-    packed = concatenate([vector.to(f"i{layout.bits}") for vector in integers])
-    if layout.bits == 16:
+    if layout.form == "pairs":
+        packed = concatenate([vector.to("i16") for vector in integers])
         packed = packed.shuffle([*range(0, GROUP, 2), *range(1, GROUP, 2)])
+    else:
+        # The low byte counts as signed, so the high one rounds.
+        high = [vector + 128 >> 8 for vector in integers if layout.form == "planes"]
+        packed = concatenate([vector.to("i8") for vector in (*high, *integers)])
     group = at // GROUP
     row.store(group * layout.group_words, packed.bits_as("i32"))
     row[layout.scales_at + 2 * group] = (largest * (1 / limit)).bits_as("i32")
-    row[layout.scales_at + 2 * group + 1] = reduce(Value.__add__, integers).sum() * -WEIGHT_ZERO
+    row[layout.scales_at + 2 * group + 1] = (
+        reduce(Value.__add__, integers).sum() * -layout.weight_zero
+    )
 
 
 def write_row(k: Emitter, row: Buffer, layout: RowLayout, read: Reader) -> None:

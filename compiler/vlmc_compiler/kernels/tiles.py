@@ -5,6 +5,7 @@ row's result independent of its batch.
 """
 
 from collections.abc import Callable, Iterator, Sequence
+from itertools import product
 
 from vlmc_compiler.kernels.emitter import Buffer, Emitter
 from vlmc_compiler.kernels.isa.portable import Portable
@@ -16,14 +17,10 @@ from vlmc_compiler.kernels.layouts import (
     MatrixLayout,
     RowLayout,
 )
-from vlmc_compiler.kernels.values import FLOATS, LANES, Index, Value
+from vlmc_compiler.kernels.values import FLOATS, LANES, WORDS, Index, Value
 
 Tile = list[list[Value]]  # [row][vector]
-_PREFETCH_WORDS = 1024
-
-
-def multiply_add(total: Value, column: Value, row: Value) -> Value:
-    return column.fma(row, total)
+QUADS = GROUP // 4
 
 
 def accumulate(
@@ -32,7 +29,6 @@ def accumulate(
     steps: Index,
     row_scalar: Callable[[int, Value], Value],
     column_vectors: Callable[[Value], Sequence[Value]],
-    dot: Callable[[Value, Value, Value], Value] = multiply_add,
 ) -> Tile:
     sums = [[k.variable(value) for value in row] for row in start]
     for step in k.range(0, steps, carry=[total for row in sums for total in row]):
@@ -40,7 +36,7 @@ def accumulate(
         for row, totals in enumerate(sums):
             scalar = row_scalar(row, step).spread()
             for total, column in zip(totals, columns, strict=True):
-                total.set(dot(total.value, column, scalar))
+                total.set(column.fma(scalar, total.value))
     return [[total.value for total in row] for row in sums]
 
 
@@ -75,6 +71,8 @@ class PanelProduct:
             totals.store(vector * LANES, k.constant(0, FLOATS))
         for group in k.range(0, self.matrix.groups):
             weights = panel + group * self.matrix.group_words
+            for line in range(0, SCALE_WORDS, LANES):
+                weights.prefetch(line + prefetch_words(self.matrix))
             for run in column_runs(k, self.isa, rows, TILE):
                 self._integers(x, group, weights, totals, [at for at, _ in run])
 
@@ -93,34 +91,86 @@ class PanelProduct:
     def _integers(
         self, x: Buffer, group: Value, weights: Buffer, totals: Buffer, columns: list[Index]
     ) -> None:
-        layout, quads = self.layout, GROUP // 4
-        values, scales = x + group * layout.group_words, x + (layout.scales_at + 2 * group)
-
-        def sweep(sums: Tile, half: int) -> Tile:
-            def load(quad: Value) -> list[Value]:
-                at = [SCALE_WORDS + quad * TILE + column for column in columns]
-                if half == 0 and self.rows < self.isa.tile_rows[0]:
-                    # A short tile waits for memory, not for arithmetic.
-                    for place in at:
-                        weights.prefetch(place + _PREFETCH_WORDS)
-                words = [weights.load(place) for place in at]
-                if layout.bits == 8:
-                    return words
-                pairs = [word.bits_as("i16") for word in words]
-                return [(pair >> 8 if half else pair & 0xFF).bits_as("i32") for pair in pairs]
-
-            def activation(row: int, quad: Value) -> Value:
-                return values[row * layout.words + half * quads + quad]
-
-            dot = self.isa.dot_bytes if layout.bits == 8 else self.isa.dot_pairs
-            return accumulate(self.k, sums, quads, activation, load, dot)
-
-        sums = [[scales[r * layout.words + 1].spread()] * len(columns) for r in range(self.rows)]
-        for half in range(layout.bits // 8):
-            sums = sweep(sums, half)
+        layout = self.layout
+        scales = x + (layout.scales_at + 2 * group)
+        sums = self._group_sums(x + group * layout.group_words, scales, weights, columns)
         column_scales = [weight_scales(weights, column) for column in columns]
         for row, vectors in enumerate(sums):
             row_scale = scales[row * layout.words].bits_as("f32")
             for column, scale, vector in zip(columns, column_scales, vectors, strict=True):
                 at = row * TILE + column
                 totals.store(at, vector.to("f32").fma(scale * row_scale, totals.load(at)))
+
+    def _group_sums(self, x: Buffer, scales: Buffer, weights: Buffer, columns: list[Index]) -> Tile:
+        """Exact integers, so the number of sweeps over the group cannot change them."""
+        layout, rows = self.layout, self.rows
+        corrections = [scales[row * layout.words + 1].spread() for row in range(rows)]
+        corrected = [[correction] * len(columns) for correction in corrections]
+        zeros = [[self.k.constant(0, WORDS)] * len(columns)] * rows
+        nibbles = range(8 // self.matrix.bits)
+
+        def sweep(tiles: dict[int, Tile], nibbles: Sequence[int], first: bool) -> list[Tile]:
+            return self._sweep(x, weights, columns, tiles, nibbles, first)
+
+        def in_turn(half: int, sums: Tile) -> Tile:
+            for nibble in nibbles:
+                [sums] = sweep({half: sums}, [nibble], first=half == nibble == 0)
+            return sums
+
+        if layout.form == "bytes":
+            return in_turn(0, corrected)
+        shift = 8 if layout.form == "planes" else 0
+        if 3 * rows * len(columns) <= self.isa.accumulators:  # both halves fit in registers
+            high, low = sweep({0: zeros, 1: corrected}, nibbles, first=True)
+            return _shifted_sum(high, shift, low)
+        return in_turn(1, _shifted_sum(in_turn(0, zeros), shift, corrected))
+
+    def _sweep(
+        self,
+        x: Buffer,
+        weights: Buffer,
+        columns: list[Index],
+        tiles: dict[int, Tile],
+        nibbles: Sequence[int],
+        prefetches: bool,
+    ) -> list[Tile]:
+        """Adds the products of each given half of the rows to that half's tile."""
+        k, layout = self.k, self.layout
+        steps, unrolled = QUADS * self.matrix.bits // 8, 2 if self.rows == 1 else 1
+        dot = self.isa.dot_pairs if layout.form == "pairs" else self.isa.dot_bytes
+        sums = {half: [[*map(k.variable, row)] for row in tile] for half, tile in tiles.items()}
+        carry = [total for tile in sums.values() for row in tile for total in row]
+        for first in k.range(0, steps, unrolled, carry):
+            for step in (first + offset for offset in range(unrolled)):
+                places = [SCALE_WORDS + step * TILE + column for column in columns]
+                for place in places if prefetches else ():
+                    weights.prefetch(place + prefetch_words(self.matrix))
+                words = [weights.load(place) for place in places]
+                for nibble, (half, tile) in product(nibbles, sums.items()):
+                    levels = [self._levels(word, nibble, half) for word in words]
+                    for row, totals in enumerate(tile):
+                        at = row * layout.words + half * QUADS + nibble * steps + step
+                        inputs = x[at].spread()
+                        for total, level in zip(totals, levels, strict=True):
+                            total.set(dot(total.value, level, inputs))
+        return [[[total.value for total in row] for row in tile] for tile in sums.values()]
+
+    def _levels(self, word: Value, nibble: int, half: int) -> Value:
+        """The weights of a word, each in the byte or the i16 that the dot product reads."""
+        bits = self.matrix.bits
+        if self.layout.form == "pairs":
+            pairs = word.bits_as("i16") >> 8 * half + 4 * nibble
+            return (pairs & (1 << bits) - 1).bits_as("i32")
+        if bits == 4:
+            return word >> 4 * nibble & 0x0F0F0F0F
+        return word if self.layout.weight_zero else word ^ -0x7F7F7F80  # signed: flip each top bit
+
+
+def prefetch_words(matrix: MatrixLayout) -> int:
+    """How far ahead to ask for weights: about 8 KiB, in whole groups."""
+    return 16 // matrix.bits * matrix.group_words
+
+
+def _shifted_sum(high: Tile, shift: int, low: Tile) -> Tile:
+    rows = zip(high, low, strict=True)
+    return [[(a << shift) + b for a, b in zip(*pair, strict=True)] for pair in rows]

@@ -107,7 +107,7 @@ class _HybridExperts(_Hybrid):
         return MixtureOfExperts(
             gated_mlp(mlp.under("shared_expert"), norm, shared_inner, act, False),
             # A rounding error in a score picks another expert.
-            Linear(replace(fuse(gates).matrix, exact=True)),
+            Linear(replace(fuse(gates).matrix, precision="exact")),
             chosen,
             replace(up, gated=True),
             down,

@@ -13,6 +13,8 @@ class Portable:
     # The row counts that kernels have register tiles for, ending in 1.
     tile_rows: ClassVar[tuple[int, ...]] = (3, 1)
     has_byte_dot: ClassVar[bool] = False
+    # Whether `dot_bytes` reads the weights as signed.
+    byte_dot_is_signed: ClassVar[bool] = False
 
     def tile_vectors(self, rows: int) -> int:
         """The width of the register tile of `rows` rows: 1, 2 or 4 vectors."""
@@ -25,6 +27,6 @@ class Portable:
             total = total + x * y
         return total
 
-    def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
+    def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
         """Add to each i32 lane the dot product of the four bytes in that lane of each operand."""
         raise NotImplementedError(f"{type(self).__name__} has no byte dot product")

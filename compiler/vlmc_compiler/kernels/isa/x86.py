@@ -22,7 +22,7 @@ class Avx2(Portable):
 
 class Avx512(Portable):
     accumulators = 24
-    tile_rows = (6, 3, 1)
+    tile_rows = (6, 2, 1)
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         name = "llvm.x86.avx512.pmaddw.d.512"
@@ -32,10 +32,6 @@ class Avx512(Portable):
 class Avx512Vnni(Avx512):
     has_byte_dot = True
 
-    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        name = "llvm.x86.avx512.vpdpwssd.512"
-        return per_register(name, 1, total, a.bits_as("i16"), b.bits_as("i16"))
-
-    def dot_bytes(self, total: Value, unsigned: Value, signed: Value) -> Value:
+    def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
         name = "llvm.x86.avx512.vpdpbusd.512"
-        return per_register(name, 1, total, unsigned.bits_as("i8"), signed.bits_as("i8"))
+        return per_register(name, 1, total, weights.bits_as("i8"), signed.bits_as("i8"))

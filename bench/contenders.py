@@ -1,0 +1,168 @@
+"""The three engines behind one interface. Each lives in its own process, loaded and warm."""
+
+import base64
+import io
+import multiprocessing
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmc import cpu, measure
+
+THREADS = cpu.default_threads()
+
+
+@dataclass(frozen=True)
+class Timing:
+    ttft_s: float
+    decode_tok_s: float | None
+    prompt_tokens: int
+
+
+def from_arrivals(start, arrivals, prompt_tokens):
+    rate = (len(arrivals) - 1) / (arrivals[-1] - arrivals[0]) if arrivals[1:] else None
+    return Timing(arrivals[0] - start, rate, prompt_tokens)
+
+
+class Vlmc:
+    def __init__(self, artifact):
+        from vlmc.artifact import Artifact
+        from vlmc.engine import Engine
+
+        self.engine = Engine(Artifact(artifact), THREADS)
+
+    def image(self, image, tokens, budget=None):
+        return self._timing(measure.image_request(self.engine, image, tokens, budget))
+
+    def text(self, length, tokens):
+        return self._timing(measure.text_request(self.engine, length, tokens))
+
+    def logits(self, prompt, continuation):
+        from vlmc.prompt import text_prompt
+        from vlmc_verify.probe import forced_logits
+
+        return forced_logits(self.engine, text_prompt(prompt), continuation)
+
+    def peak_memory(self):
+        return measure.peak_memory()
+
+    def _timing(self, result):
+        assert result.usage.cached_tokens == 0
+        timings = result.timings
+        return Timing(timings.ttft_s, timings.decode_tok_s, result.usage.prefill_tokens)
+
+
+class LlamaCpp:
+    def __init__(self, decoder, tower=None, flash_attention=True):
+        from llama_cpp import Llama
+        from llama_cpp.llama_chat_format import MTMDChatHandler
+
+        self.model = Llama(
+            str(decoder),
+            chat_handler=tower and MTMDChatHandler(str(tower), verbose=False, use_gpu=False),
+            n_ctx=2048,
+            n_threads=THREADS,
+            n_threads_batch=THREADS,
+            flash_attn=flash_attention,
+            verbose=False,
+        )
+
+    def image(self, image, tokens):
+        url = "data:image/png;base64," + base64.b64encode(image).decode()
+        content = [
+            {"type": "image_url", "image_url": {"url": url}},
+            {"type": "text", "text": measure.QUESTION},
+        ]
+        self.model.reset()
+        start = time.perf_counter()
+        messages = [{"role": "user", "content": content}]
+        self.model.create_chat_completion(messages, temperature=0, max_tokens=1)
+        return self._decode(start, tokens)
+
+    def text(self, length, tokens):
+        self.model.reset()
+        start = time.perf_counter()
+        self.model.eval(measure.filler_tokens(length))
+        return self._decode(start, tokens)
+
+    def logits(self, prompt, continuation):
+        self.model.reset()
+        rows = []
+        for tokens in (prompt, *([token] for token in continuation)):
+            self.model.eval(tokens)
+            rows.append(self._last_logits().copy())
+        return np.stack(rows)
+
+    def _decode(self, start, tokens):
+        """A bare loop, so that the binding's sampling and detokenising do not count against it."""
+        arrivals, prompt_tokens = [time.perf_counter()], self.model.n_tokens
+        for _ in range(tokens - 1):
+            self.model.eval([int(self._last_logits().argmax())])
+            arrivals.append(time.perf_counter())
+        return from_arrivals(start, arrivals, prompt_tokens)
+
+    def _last_logits(self):
+        import llama_cpp
+
+        pointer = llama_cpp.llama_get_logits_ith(self.model.ctx, -1)
+        return np.ctypeslib.as_array(pointer, (self.model.n_vocab(),))
+
+
+class Transformers:
+    def __init__(self, checkpoint):
+        import torch
+
+        from vlmc_verify.reference import Reference
+
+        torch.set_num_threads(THREADS)
+        self.reference = Reference(checkpoint)
+
+    def image(self, image, tokens):
+        from PIL import Image
+
+        start, arrivals = time.perf_counter(), []
+
+        def stamp(_ids, scores):
+            arrivals.append(time.perf_counter())
+            return scores
+
+        content = [{"type": "image"}, {"type": "text", "text": measure.QUESTION}]
+        pixels = Image.open(io.BytesIO(image)).convert("RGB")
+        inputs = self.reference.inputs([{"role": "user", "content": content}], [pixels], {})
+        self.reference.model.generate(
+            **inputs, min_new_tokens=tokens, max_new_tokens=tokens, logits_processor=[stamp]
+        )
+        return from_arrivals(start, arrivals, inputs["input_ids"].shape[1])
+
+    def greedy(self, question, tokens):
+        messages = [{"role": "user", "content": [{"type": "text", "text": question}]}]
+        expected = self.reference.run(messages, [], {}, tokens)
+        return expected.tokens, expected.answer, expected.logits
+
+
+_loaded = None
+
+
+def _load(kind, *arguments):
+    global _loaded
+    _loaded = kind(*arguments)
+
+
+def _call(method, *arguments):
+    return getattr(_loaded, method)(*arguments)
+
+
+@contextmanager
+def contender(kind, *arguments):
+    """Yields a function that calls one of its methods and waits."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        process.submit(_load, kind, *arguments).result()
+
+        def call(method, *arguments):
+            time.sleep(0.3)  # the last contender's threads may still be spinning
+            return process.submit(_call, method, *arguments).result()
+
+        yield call
