@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmc import cpu, measure
+from vlmc import Model, cpu, measure
 
 THREADS = cpu.default_threads()
 
@@ -28,11 +28,11 @@ def from_arrivals(start, arrivals, prompt_tokens):
 
 
 class Vlmc:
-    def __init__(self, artifact):
+    def __init__(self, artifact, speculate=False):
         from vlmc.artifact import Artifact
         from vlmc.engine import Engine
 
-        self.engine = Engine(Artifact(artifact), THREADS)
+        self.engine = Engine(Artifact(artifact), THREADS, speculate=speculate)
 
     def image(self, image, tokens, budget=None):
         return self._timing(measure.image_request(self.engine, image, tokens, budget))
@@ -45,6 +45,15 @@ class Vlmc:
         from vlmc_verify.probe import forced_logits
 
         return forced_logits(self.engine, text_prompt(prompt), continuation)
+
+    def answers(self, questions, tokens):
+        """The greedy answers, and their decode rate."""
+        self.engine.forget()
+        conversations = ([{"role": "user", "content": question}] for question in questions)
+        results = [Model(self.engine).generate(c, max_tokens=tokens) for c in conversations]
+        steps = [len(r.token_ids) - (r.finish_reason == "length") for r in results]
+        seconds = sum(n / r.timings.decode_tok_s for n, r in zip(steps, results, strict=True) if n)
+        return [result.token_ids for result in results], sum(steps) / seconds
 
     def peak_memory(self):
         return measure.peak_memory()

@@ -14,9 +14,9 @@ class Zoo:
     """Checkpoints and artifacts, each built once for a whole run and all its workers."""
 
     def __init__(self, root):
-        self.root = root
+        self.root, self.modules = root, root / "modules"
 
-    def _once(self, name, build):
+    def once(self, name, build):
         path = self.root / name
         with FileLock(self.root / f"{name}.lock"):
             if not (done := self.root / f"{name}.done").exists():
@@ -30,13 +30,16 @@ class Zoo:
         if name == "real":
             return checkpoint_folder(SMOLVLM)
         shards = 3 if name == "llava_1_5" else 1
-        return self._once(name, lambda path: write_checkpoint(path, SPECS[name], shards))
+        return self.once(name, lambda path: write_checkpoint(path, SPECS[name], shards))
 
     def artifact(self, name, quant="q8"):
         from vlmc_compiler.pipeline import compile_model
 
         model = SMOLVLM if name == "real" else str(self.checkpoint(name))
-        return self._once(f"{name}-{quant}", lambda path: compile_model(model, path, quant))
+        return self.once(
+            f"{name}-{quant}",
+            lambda path: compile_model(model, path, quant, module_cache=self.modules),
+        )
 
     def engine(self, name, quant="q8", **options):
         from vlmc.artifact import Artifact
@@ -61,6 +64,14 @@ def zoo(tmp_path_factory, worker_id):
     root = (base if worker_id == "master" else base.parent) / "zoo"
     root.mkdir(exist_ok=True)
     return Zoo(root)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def module_cache(zoo):
+    """Commands share a cache of compiled modules, and leave the user's alone."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("VLMC_MODULE_CACHE", str(zoo.modules))
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -1,7 +1,7 @@
 """Reads a checkpoint's settings and tensors. It runs no code and no pickle from the checkpoint."""
 
 import json
-from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,9 @@ import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
 from safetensors import SafetensorError, safe_open
 
 from vlmc.errors import VlmcError, first_line
+from vlmc_compiler import mlx
 from vlmc_graphs.config import Config
+from vlmc_graphs.families import FAMILIES
 from vlmc_graphs.model import Source
 from vlmc_graphs.weights import Tensors, Values
 
@@ -39,38 +41,34 @@ def read_config(path: Path, required: bool = True) -> Config:
 
 def read_source(folder: Path) -> Source:
     config = read_config(folder / "config.json")
-    _refuse_quantized(config)
+    config.choice("model_type", FAMILIES)  # before any complaint about its other files
     processor = read_config(folder / "processor_config.json", required=False)
     if processor.has("image_processor"):
         preprocessor = processor.section("image_processor")
     else:
         preprocessor = read_config(folder / "preprocessor_config.json")
-    return Source(config, preprocessor, _open_tensors(folder))
+    return Source(config, preprocessor, _open_tensors(folder, config))
 
 
-def _refuse_quantized(config: Config) -> None:
-    for settings in (config, config.section("text_config")):
-        key = settings.first_of("quantization_config", "quantization")
-        if settings.has(key):
-            scheme = settings.section(key).text("quant_method", "an unnamed scheme")
-            raise VlmcError(f"the checkpoint is quantised with {scheme}; use the original weights")
-
-
-def _open_tensors(folder: Path) -> Tensors:
-    shapes: dict[str, tuple[int, ...]] = {}
-    homes: dict[str, tuple[Path, str]] = {}
+def _open_tensors(folder: Path, config: Config) -> Tensors:
+    stored: dict[str, mlx.Stored] = {}
+    is_mlx = mlx.quantization(config) is not None
     for shard in _shards(folder):
         with _open_shard(shard) as file:
+            is_mlx |= (file.metadata() or {}).get("format") == "mlx"
             for name in file.keys():  # noqa: SIM118  (not a dict)
-                tensor = file.get_slice(name)
-                shapes[name], homes[name] = tuple(tensor.get_shape()), (shard, tensor.get_dtype())
-    return Tensors(shapes, lambda name: _read_tensor(homes, name))
+                tensor, load = file.get_slice(name), partial(_read_tensor, shard, name)
+                stored[name] = mlx.Stored(tuple(tensor.get_shape()), tensor.get_dtype(), load)
+    if is_mlx:
+        stored = mlx.from_mlx(stored, config)
+    for name, tensor in stored.items():
+        if tensor.dtype not in _FLOATS and not name.endswith("position_ids"):
+            floats = ", ".join(_FLOATS)
+            raise VlmcError(f"tensor {name} is stored as {tensor.dtype}; vlmc reads {floats}")
+    return Tensors({name: t.shape for name, t in stored.items()}, lambda name: stored[name].load())
 
 
-def _read_tensor(homes: Mapping[str, tuple[Path, str]], name: str) -> Values:
-    shard, dtype = homes[name]
-    if dtype not in _FLOATS:
-        raise VlmcError(f"tensor {name} is stored as {dtype}; vlmc reads {', '.join(_FLOATS)}")
+def _read_tensor(shard: Path, name: str) -> Values:
     # Opened afresh each time, so that the pages of earlier tensors leave this process.
     with _open_shard(shard) as file:
         values: Values = file.get_tensor(name)
@@ -89,7 +87,7 @@ def _shards(folder: Path) -> list[Path]:
     pickles = [path for suffix in ("bin", "pt", "pth") for path in folder.glob(f"*.{suffix}")]
     if pickles or (folder / "pytorch_model.bin.index.json").exists():
         raise VlmcError(f"{folder} has only pickle weights, which can run code; get safetensors")
-    raise VlmcError(f"{folder} has neither {single.name} nor {index.name}")
+    raise VlmcError(f"{folder} has neither {single.name} nor {index.name}; get safetensors weights")
 
 
 def _open_shard(path: Path) -> Any:

@@ -1,13 +1,17 @@
 """Runs the IREE compiler on a linked module."""
 
+import hashlib
 import json
 import subprocess
 import tempfile
+from contextlib import suppress
+from importlib.metadata import version
 from pathlib import Path
 
 from iree.compiler.tools.binaries import find_tool
 
 from vlmc.errors import VlmcError
+from vlmc.files import replacing
 from vlmc.manifest import WORKER_STACK_BYTES
 from vlmc_compiler.targets import Target
 
@@ -23,6 +27,27 @@ _FLAGS = (
     "--iree-vm-bytecode-module-strip-source-map=true",
     "--iree-scheduling-dump-statistics-format=json",
 )
+
+
+def compile_cached(
+    source: str, target: Target, output: Path, in_place: bool, cache: Path | None
+) -> bool:
+    """True if the cache had the module. Modules hold no weights, so fine-tunes share them."""
+    recipe = (version("iree-base-compiler"), _FLAGS, target.architecture, target.features, source)
+    entry = cache and cache / hashlib.sha256(repr(recipe).encode()).hexdigest()
+    with suppress(OSError):
+        stored = entry.read_bytes() if entry else b""
+        if stored[:32] == hashlib.sha256(stored[32:]).digest():
+            output.write_bytes(stored[32:])
+            return True
+    compile_module(source, target, output, in_place)
+    if entry:
+        with suppress(OSError):  # a cache that cannot be written only costs time
+            entry.parent.mkdir(parents=True, exist_ok=True)
+            with replacing(entry) as file:
+                module = output.read_bytes()
+                file.write(hashlib.sha256(module).digest() + module)
+    return False
 
 
 def compile_module(source: str, target: Target, output: Path, in_place: bool = False) -> None:

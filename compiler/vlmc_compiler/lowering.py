@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
 
 import jax
 import numpy as np
@@ -269,16 +268,12 @@ def _norm_spec(norm: Norm | None) -> NormSpec | None:
     return NormSpec(norm.kind == "layer", norm.eps, norm.bias is not None) if norm else None
 
 
-def _array(shape: tuple[int, ...], dtype: Any) -> ShapeDtypeStruct:
-    return ShapeDtypeStruct(shape, dtype)
-
-
 def _floats(*shape: int) -> ShapeDtypeStruct:
-    return _array(shape, np.float32)
+    return ShapeDtypeStruct(shape, np.float32)
 
 
 def _words(*shape: int) -> ShapeDtypeStruct:
-    return _array(shape, np.int32)
+    return ShapeDtypeStruct(shape, np.int32)
 
 
 def _rows(count: int, layout: RowLayout) -> ShapeDtypeStruct:

@@ -11,6 +11,7 @@ from vlmc_compiler.kernels.layouts import GROUP, TILE, MatrixLayout
 from vlmc_graphs.weights import Values, Weight
 
 _CHUNK_ELEMENTS = 1 << 18  # small enough for the passes over a chunk to stay in cache
+_REACHES = (7, 7.5, 8, 8.5, 9, 9.5)
 
 
 @dataclass(frozen=True)
@@ -40,7 +41,9 @@ class Parameter:
         for matrix in values.reshape(-1, layout.parts, layout.outputs, layout.inputs):
             for start in range(0, layout.outputs, step):
                 panels = self._finite(_panels(matrix[:, start : start + step], layout))
-                yield panels.swapaxes(1, 2).copy() if layout.bits == 32 else _quantize(panels)
+                yield (
+                    panels.swapaxes(1, 2).copy() if layout.bits == 32 else _quantize(panels, layout)
+                )
 
     def _finite(self, values: Values) -> Values:
         if not np.isfinite(values).all():
@@ -57,13 +60,43 @@ def _panels(rows: Values, layout: MatrixLayout) -> Values:
     return padded.reshape(parts, -1, TILE, width).swapaxes(0, 1).reshape(-1, TILE, width)
 
 
-def _quantize(panels: Values) -> Values:
+def _quantize(panels: Values, layout: MatrixLayout) -> Values:
     groups = panels.reshape(len(panels), TILE, -1, GROUP)
+    scales = _covering_scales(groups) if layout.bits == 8 else _searched_scales(groups)
+    levels: Values = (_levels(groups, scales, layout.zero) + layout.zero).astype(np.uint8)
+    if layout.bits == 4:
+        levels = levels[..., : GROUP // 2] | levels[..., GROUP // 2 :] << 4
+    quads = levels.view(np.int32).transpose(0, 2, 3, 1)
+    halves = (scales.view(np.uint32) >> 16).swapaxes(1, 2)
+    scale_words = np.ascontiguousarray(halves, np.uint16).view(np.int32)
+    return np.concatenate([scale_words, quads.reshape(*scale_words.shape[:2], -1)], axis=-1)
+
+
+def _levels(groups: Values, scales: Values, zero: int) -> Values:
+    levels: Values = groups / scales[..., None]
+    return np.clip(np.rint(levels, out=levels), -zero, zero - 1, out=levels)
+
+
+def _as_bfloat16(scales: Values, rounding: int) -> Values:
+    scales = np.copysign(np.maximum(np.abs(scales), np.float32(1e-30)), scales)
+    return ((scales.view(np.uint32) + rounding) >> 16 << 16).view(np.float32)
+
+
+def _covering_scales(groups: Values) -> Values:
+    """Rounded up, so that nothing clips."""
     # As integers, sizes order as the floats do, and NumPy reduces them much faster.
     largest = (groups.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
-    exact = np.maximum(largest / np.float32(127), np.float32(1e-30))
-    scales = (exact.view(np.uint32) + 0xFFFF) >> 16  # bf16, rounded up so that nothing clips
-    levels = np.rint(groups / (scales << 16).view(np.float32)[..., None]) + 128
-    quads = levels.astype(np.uint8).view(np.int32).transpose(0, 2, 3, 1)
-    scale_words = np.ascontiguousarray(scales.swapaxes(1, 2), np.uint16).view(np.int32)
-    return np.concatenate([scale_words, quads.reshape(*scale_words.shape[:2], -1)], axis=-1)
+    return _as_bfloat16(largest / np.float32(127), 0xFFFF)
+
+
+def _searched_scales(groups: Values) -> Values:
+    """The least-squares scale over several ways of mapping a group's extreme to about -8."""
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)[..., 0]
+    best, explained = np.zeros_like(extreme), np.zeros_like(extreme)
+    for reach in _REACHES:
+        levels = _levels(groups, _as_bfloat16(extreme / np.float32(-reach), 0x8000), 8)
+        overlap, energy = (np.einsum("...i,...i", levels, other) for other in (groups, levels))
+        scale = overlap / np.maximum(energy, 1)
+        is_better = scale * overlap > explained
+        best[is_better], explained[is_better] = scale[is_better], (scale * overlap)[is_better]
+    return _as_bfloat16(best, 0x8000)

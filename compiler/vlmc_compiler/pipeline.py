@@ -14,10 +14,10 @@ from vlmc.errors import VlmcError, describe_invalid
 from vlmc.hub import checkpoint_folder
 from vlmc.progress import Progress
 from vlmc_compiler.checkpoint import read_source
-from vlmc_compiler.iree_compile import compile_module
+from vlmc_compiler.iree_compile import compile_cached
 from vlmc_compiler.packing import Parameter
 from vlmc_compiler.staging import require_replaceable, staged
-from vlmc_compiler.targets import Target, host_target
+from vlmc_compiler.targets import Target, choose_targets
 from vlmc_compiler.text_assets import read_text_assets
 from vlmc_compiler.tracing import Tracer, trace_language, trace_vision
 from vlmc_compiler.weights_file import stored_bytes, write_weights
@@ -25,8 +25,8 @@ from vlmc_graphs.config import ModelError
 from vlmc_graphs.families import read_model
 from vlmc_graphs.model import VisionLanguageModel
 
-Quant = Literal["q8", "f32"]
-_WEIGHT_BITS = {"q8": 8, "f32": 32}
+Quant = Literal["q8", "q4", "f32"]
+_WEIGHT_BITS = {"q8": 8, "q4": 4, "f32": 32}
 
 
 @dataclass(frozen=True)
@@ -45,13 +45,15 @@ def compile_model(
     output: Path | None = None,
     quant: Quant = "q8",
     emit_mlir: Path | None = None,
-    targets: Sequence[Target] = (),
+    targets: Sequence[str] = ("host",),
+    module_cache: Path | None = None,
     progress: Progress | None = None,
 ) -> Path:
     """`model` is a folder or a hub id. Returns the artifact's folder."""
     progress = progress or Progress(quiet=True)
     name = Path(model).resolve().name if model.rstrip("/").endswith(".") else Path(model).name
     output = output or Path("artifacts", name)
+    chosen = choose_targets(targets)
     require_replaceable(output)
     if emit_mlir and emit_mlir.resolve().is_relative_to(output.resolve()):
         raise VlmcError("--emit-mlir needs a folder outside the artifact")
@@ -71,10 +73,10 @@ def compile_model(
 
     with staged(output) as staging:
         builds = []
-        for target in targets or [host_target()]:
+        for target in chosen:
             with progress.phase(f"Trace for {target.name}"):
                 traced = _trace(graphs, recipe, target, _WEIGHT_BITS[quant])
-            builds.append(_build(traced, target, staging, emit_mlir, progress))
+            builds.append(_build(traced, target, staging, emit_mlir, module_cache, progress))
         total = sum(map(stored_bytes, traced.parameters.values()))
         with progress.phase("Pack weights", total) as advance:
             write_weights(staging / manifest.WEIGHTS_FILE, traced.parameters, advance)
@@ -101,7 +103,8 @@ def compile_model(
 def _trace(
     graphs: VisionLanguageModel, recipe: manifest.ImageRecipe, target: Target, weight_bits: int
 ) -> _Traced:
-    language, vision = (Tracer(name, target.isa, weight_bits) for name in ("language", "vision"))
+    language = Tracer("language", target.isa, weight_bits)
+    vision = Tracer("vision", target.isa, max(weight_bits, 8))
     row_width = graphs.decoder.width * len(graphs.tower.features)
     return _Traced(
         trace_language(language, graphs.decoder, row_width),
@@ -111,7 +114,12 @@ def _trace(
 
 
 def _build(
-    traced: _Traced, target: Target, staging: Path, emit_mlir: Path | None, progress: Progress
+    traced: _Traced,
+    target: Target,
+    staging: Path,
+    emit_mlir: Path | None,
+    cache: Path | None,
+    progress: Progress,
 ) -> manifest.Build:
     files = {}
     for module in traced.modules:
@@ -125,7 +133,8 @@ def _build(
                     (emit_mlir / f"{stem}.{entry}.stablehlo.mlir").write_text(stablehlo, "utf-8")
                 (emit_mlir / f"{stem}.linked.mlir").write_text(linked, "utf-8")
             output = staging / files[module.name]
-            compile_module(linked, target, output, in_place=module.name == "language")
+            if compile_cached(linked, target, output, module.name == "language", cache):
+                progress.note(f"{output.name} comes from the module cache")
     return manifest.Build(
         target=target.name, architecture=target.architecture, features=target.features, **files
     )

@@ -1,6 +1,7 @@
 """The CPUs that modules are built for: explicit feature lists, each with its kernel primitives."""
 
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from vlmc import cpu
@@ -30,8 +31,8 @@ TARGETS = {
         Target("x86-64-v4", "x86_64", _V4, Avx512()),
         Target("x86-64-v3", "x86_64", _V3, Avx2()),
         Target("x86-64-v2", "x86_64", _V2, Sse()),
-        Target("arm64-dotprod", "aarch64", ("neon", "dotprod"), NeonDot()),
-        Target("arm64", "aarch64", ("neon",), Neon()),
+        Target("arm64", "aarch64", ("neon", "dotprod"), NeonDot()),
+        Target("arm64-v8.0", "aarch64", ("neon",), Neon()),
     )
 }
 
@@ -44,3 +45,11 @@ def host_target() -> Target:
     if targets := runnable_targets():
         return targets[0]
     raise VlmcError(f"no target fits this {platform.machine()} CPU (known: {', '.join(TARGETS)})")
+
+
+def choose_targets(names: Sequence[str]) -> list[Target]:
+    """In the runtime's order of preference, however they were named."""
+    if unknown := [name for name in names if name not in (*TARGETS, "host", "all")]:
+        raise VlmcError(f"no target is named {unknown[0]} (known: host, all, {', '.join(TARGETS)})")
+    wanted = {host_target().name if name == "host" else name for name in names}
+    return [target for name, target in TARGETS.items() if wanted & {name, "all"}]

@@ -3,12 +3,11 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from tokenizers import Tokenizer
-
-from vlmc.errors import VlmcError, first_line
+from vlmc.errors import VlmcError
 from vlmc.manifest import SamplingDefaults, Text
 from vlmc.template import ChatTemplate
 from vlmc_compiler.checkpoint import read_config, read_text
+from vlmc_compiler.vocabulary import read_tokenizer
 from vlmc_graphs.config import Config
 from vlmc_graphs.model import Source
 
@@ -26,7 +25,7 @@ def read_text_assets(folder: Path, source: Source, image_token: int, vocabulary:
     settings = read_config(folder / "tokenizer_config.json", required=False)
     older = read_config(folder / "special_tokens_map.json", required=False)
     settings = settings.with_defaults(**older.values)
-    tokenizer = _read_tokenizer(folder)
+    tokenizer = read_tokenizer(folder, settings)
     if tokenizer.id_to_token(image_token) is None:
         raise VlmcError(f"the tokenizer has no token {image_token}, the config's image token")
     named = {key: _token_text(settings, key) for key in _TEMPLATE_TOKENS if settings.has(key)}
@@ -48,18 +47,6 @@ def read_text_assets(folder: Path, source: Source, image_token: int, vocabulary:
         sampling=_sampling_defaults(generation),
     )
     return TextAssets(tokenizer.to_str(), template, text)
-
-
-def _read_tokenizer(folder: Path) -> Tokenizer:
-    path = folder / "tokenizer.json"
-    source = read_text(path)
-    try:
-        tokenizer = Tokenizer.from_str(source)
-    except Exception as error:  # the library raises nothing narrower
-        raise VlmcError(f"{path} is not a tokenizer: {first_line(error)}") from None
-    tokenizer.no_padding()
-    tokenizer.no_truncation()
-    return tokenizer
 
 
 def _read_template(folder: Path, tokenizer_settings: Config) -> str:

@@ -1,7 +1,6 @@
 """Drives an engine's parts directly, to see the values between them."""
 
 import itertools
-import time
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 
@@ -9,7 +8,6 @@ import numpy as np
 
 from vlmc.engine import Engine
 from vlmc.executor import Floats, Run
-from vlmc.job import Event, Job
 from vlmc.prompt import PreparedPrompt
 from vlmc.results import Generation
 from vlmc.sampling import Sampling

@@ -1,7 +1,6 @@
 """Runs conversations through an artifact and through transformers, and compares each stage."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -30,7 +29,7 @@ _IMAGE_QUESTION = "Describe what you see in detail."
 
 
 def verify(
-    artifact: Path,
+    artifact: Artifact,
     reference: str,
     images: Sequence[Mapping[str, Any]],
     budget: int | None,
@@ -44,7 +43,7 @@ def verify(
         "images": [{"role": "user", "content": question}],
     }
     with progress.phase("Load both models"):
-        engine = Engine(Artifact(artifact), threads)
+        engine = Engine(artifact, threads)
         engine.prompts.from_chat(read_messages(cases["images"]), budget)  # bad images fail early
         loaded = Reference(checkpoint_folder(reference))
     outcomes = {}

@@ -50,6 +50,9 @@ class Linear:
     matrix: Matrix
     bias: Weight | None = None
 
+    def sensitive(self) -> "Linear":
+        return replace(self, matrix=replace(self.matrix, precision="fine"))
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -73,10 +76,10 @@ def fuse(parts: Sequence[Linear], gated: bool = False) -> Linear:
     return Linear(matrix, Weight(*joined(biases)) if biases else None)
 
 
-def join(parts: Sequence[Values]) -> Values:
+def join(parts: Sequence[Values], axis: int = 0) -> Values:
     """Concatenate, in f32 if the checkpoint mixes its types."""
     mixed = len({part.dtype for part in parts}) > 1
-    return np.concatenate([part.astype(np.float32) for part in parts] if mixed else parts)
+    return np.concatenate([part.astype(np.float32) for part in parts] if mixed else parts, axis)
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import threading
 import time
 from collections import deque
+from collections.abc import Iterator
 from math import prod
 
 import numpy as np
@@ -16,7 +17,7 @@ from vlmc.executor import Floats, LanguageExecutor
 from vlmc.images.prepare import FeatureCache, PreparedImage
 from vlmc.job import Constraint, Event, Job, Piece
 from vlmc.limits import Limits
-from vlmc.manifest import Language
+from vlmc.manifest import WEIGHTS_FILE, Language
 from vlmc.prompt import PreparedPrompt
 from vlmc.prompting import PromptBuilder
 from vlmc.results import Generation
@@ -38,23 +39,22 @@ class Engine:
         context: int | None = None,
         cache_tokens: int | None = None,
         limits: Limits | None = None,
+        speculate: bool = True,
     ) -> None:
         self.manifest = manifest = artifact.manifest
         language = manifest.language
-        self.context = min(language.context, DEFAULT_CONTEXT) if context is None else context
-        if not 2 <= self.context <= language.context:
-            raise VlmcError(f"context must be from 2 to the model's {language.context} tokens")
+        self.context, capacity = plan_capacity(language, context, cache_tokens)
         self.threads = cpu.default_threads() if threads is None else threads
         if not 1 <= self.threads <= 256:
             raise VlmcError("threads must be from 1 to 256")
-        capacity = _capacity(language, self.context, cache_tokens)
 
+        self._speculates = speculate
         self.build = artifact.runnable_build()
         modules = [artifact.read(name) for name in (self.build.language, self.build.vision)]
         self.features = FeatureCache()
         self.prompts = PromptBuilder(artifact, self.context, limits or Limits(), self.features)
         try:
-            self._device = device = Device(modules, artifact.map_weights(), self.threads)
+            self._device = device = Device(modules, artifact.map(WEIGHTS_FILE), self.threads)
         except (RuntimeError, ValueError, IndexError) as error:
             raise VlmcError(f"{artifact.path} does not load: {first_line(error)}") from None
         if not self.takes_images:
@@ -164,7 +164,8 @@ class Engine:
         jobs = [self._jobs[chunk.track] for chunk in chunks]
         start = time.perf_counter()
         try:
-            runs = [job.run(chunk) for job, chunk in zip(jobs, chunks, strict=True)]
+            draft = self._draft(jobs, chunks)
+            runs = [job.run(chunk, draft) for job, chunk in zip(jobs, chunks, strict=True)]
             logits = iter(self.executor.step(runs))
         except BaseException as error:
             for job in reversed(jobs):
@@ -182,14 +183,32 @@ class Engine:
             job.prefill_s += 0 if job.is_decoding else elapsed
             if chunk.is_last:
                 self._suspects.discard(job.track)
-                self._sample(job, next(logits))
+                self._sample(job, logits, draft)
 
-    def _sample(self, job: Job, logits: Floats) -> None:
+    def _draft(self, jobs: list[Job], chunks: list[Chunk]) -> list[int]:
+        """Only a lone decode step waits on memory enough for extra rows to be nearly free."""
+        job, chunk = jobs[0], chunks[0]
+        if not self._speculates or jobs[1:] or not job.is_decoding or chunk.track.pending > 1:
+            return []
+        draft = job.drafter.propose()[: self.context - chunk.stop]
+        return draft[: self.scheduler.begin_draft(job.track, len(draft))]
+
+    def _sample(self, job: Job, logits: Iterator[Floats], draft: list[int]) -> None:
+        """Samples as plain decoding would. A drafted row counts only if its token was chosen."""
+        outcome: Generation | Exception | None
+        stops, accepted = self.manifest.text.stop_tokens, 0
         try:
-            if result := job.advance(logits, self.manifest.text.stop_tokens, self.context):
-                self._end(job, result)
+            while not (outcome := job.advance(next(logits), stops, self.context)):
+                if accepted == len(draft) or job.track.keys[-1] != draft[accepted]:
+                    break
+                accepted += 1
         except Exception as error:
-            self._end(job, error)
+            outcome = error
+        if draft:
+            job.drafter.learn(len(draft), accepted)
+            self.scheduler.end_draft(job.track, len(draft), accepted)
+        if outcome:
+            self._end(job, outcome)
 
     def _end(self, job: Job, outcome: Generation | Exception | None) -> None:
         self._suspects.discard(job.track)
@@ -198,7 +217,13 @@ class Engine:
             job.listener(outcome)
 
 
-def _capacity(language: Language, context: int, cache_tokens: int | None) -> Capacity:
+def plan_capacity(
+    language: Language, context: int | None, cache_tokens: int | None
+) -> tuple[int, Capacity]:
+    """The context and the cache's size, checked and with their defaults filled in."""
+    context = min(language.context, DEFAULT_CONTEXT) if context is None else context
+    if not 2 <= context <= language.context:
+        raise VlmcError(f"context must be from 2 to the model's {language.context} tokens")
     if cache_tokens is None:
         paged = (t for layer in language.layers if layer.storage == "paged" for t in layer.tensors)
         page_bytes = sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in paged)
@@ -206,7 +231,7 @@ def _capacity(language: Language, context: int, cache_tokens: int | None) -> Cap
         cache_tokens = max(context, min(affordable, language.sequences * context))
     if cache_tokens < context:
         raise VlmcError(f"a cache of {cache_tokens} tokens cannot hold the context of {context}")
-    return Capacity(
+    return context, Capacity(
         pages=-(-cache_tokens // language.page_rows),
         page_rows=language.page_rows,
         sequences=language.sequences,

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from typing import Protocol
 
+from vlmc.drafting import Drafter
 from vlmc.executor import Floats, Run
 from vlmc.prompt import PreparedPrompt
 from vlmc.results import FinishReason, Generation, ImageUsage, Timings, Usage
@@ -58,6 +59,7 @@ class Job:
         self._sampler = Sampler(sampling, prompt.tokens)
         self._detokenizer = Detokenizer(tokenizer, sampling.stop)
         self._tokens = list(prompt.tokens)
+        self.drafter = Drafter(self._tokens)
         self._text: list[str] = []
         self._started, self._preprocess_s = started, time.perf_counter() - started
         self._arrivals: list[float] = []
@@ -66,15 +68,15 @@ class Job:
     def is_decoding(self) -> bool:
         return bool(self._arrivals)
 
-    def run(self, chunk: Chunk) -> Run:
+    def run(self, chunk: Chunk, draft: list[int]) -> Run:
         start, stop, prompt = chunk.start, chunk.stop, self.prompt
         return Run(
-            self._tokens[start:stop],
+            self._tokens[start:stop] + draft,
             start,
-            prompt.positions_of(start, stop),
+            prompt.positions_of(start, stop + len(draft)),
             self.track.pages,
             self.track.slot,
-            wanted=int(chunk.is_last),
+            wanted=chunk.is_last + len(draft),
             embedded=list(prompt.embedded(start, stop)),
         )
 

@@ -167,7 +167,7 @@ class Manifest(Record):
     iree_version: str
     name: str
     architecture: str
-    quant: Literal["q8", "f32"]
+    quant: Literal["q8", "q4", "f32"]
     language: Language
     vision: Vision
     text: Text

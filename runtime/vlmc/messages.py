@@ -76,13 +76,15 @@ def _read_content(
     parts = []
     for number, part in enumerate(content):
         name = f"{where}.content[{number}]"
-        kind = str(part.get("type")) if isinstance(part, Mapping) else None
+        if not isinstance(part, Mapping):
+            raise VlmcError(f"{name} must be an object with a type")
+        kind = str(part.get("type"))
         if kind == "text" and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
         elif kind in ("image", "image_url"):
             images.append(_read_image(part, name, allow_files))
             parts.append({"type": "image"})
-        elif kind and (medium := next((m for m in ("audio", "video") if m in kind), None)):
+        elif medium := next((m for m in ("audio", "video") if m in kind), None):
             raise VlmcError(f"{name} is {medium}, which vlmc does not take")
         elif kind == "text":
             raise VlmcError(f"{name}.text must be a string")

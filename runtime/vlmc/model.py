@@ -4,10 +4,9 @@ import os
 import time
 from collections import deque
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 from typing import Self, TypedDict, Unpack
 
-from vlmc.artifact import Artifact
+from vlmc.artifact import open_artifact
 from vlmc.engine import Engine
 from vlmc.errors import VlmcError
 from vlmc.job import Event, Job, Piece
@@ -108,6 +107,7 @@ def load(
     threads: int | None = None,
     context: int | None = None,
     limits: Limits | None = None,
+    speculate: bool = True,
 ) -> Model:
-    """Open a compiled artifact."""
-    return Model(Engine(Artifact(Path(path)), threads, context, limits=limits))
+    """Open an artifact: a folder, a packed file, or a hub id."""
+    return Model(Engine(open_artifact(path), threads, context, limits=limits, speculate=speculate))

@@ -12,6 +12,9 @@ class Progress:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, highlight=False, markup=False)
 
+    def note(self, text: str) -> None:
+        self._console.print(text, soft_wrap=True)
+
     @contextmanager
     def phase(self, name: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
         """Yields a function that advances the phase's bar."""
@@ -23,4 +26,4 @@ class Progress:
         ) as bar:
             task = bar.add_task(name, total=total)
             yield lambda amount: bar.advance(task, amount)
-        self._console.print(f"{name}: {time.perf_counter() - start:.1f} s")
+        self.note(f"{name}: {time.perf_counter() - start:.1f} s")

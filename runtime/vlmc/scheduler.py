@@ -26,8 +26,13 @@ class Capacity:
     recurrent: bool
 
     @property
-    def slots(self) -> int:
+    def draft_slot(self) -> int:
+        """The one slot that is never allocated: it keeps the state from before a draft."""
         return self.sequences + self.prefixes
+
+    @property
+    def slots(self) -> int:
+        return self.draft_slot + 1
 
 
 @dataclass(eq=False)
@@ -63,7 +68,7 @@ class Scheduler:
 
     def __init__(self, capacity: Capacity, storage: Storage) -> None:
         self.capacity, self._storage = capacity, storage
-        self.pages, self.slots = Allocator(capacity.pages), Allocator(capacity.slots)
+        self.pages, self.slots = Allocator(capacity.pages), Allocator(capacity.draft_slot)
         self.prefixes = PrefixCache(self.pages, self.slots, capacity.prefixes)
         self.waiting: deque[Track] = deque()
         self.running: list[Track] = []
@@ -102,6 +107,25 @@ class Scheduler:
                 self._remember(track)
         elif chunk.is_last and chunk.stop - chunk.start > 1:
             self._remember(track)
+
+    def begin_draft(self, track: Track, rows: int) -> int:
+        """How many of `rows` guesses fit after the pending row. They preempt nobody."""
+        needed = self._pages_for(len(track.keys) + rows)
+        while len(track.pages) < needed and (self.pages.available or self.prefixes.evict()):
+            if self.pages.available:
+                track.pages.append(self.pages.take())
+        rows = min(rows, len(track.pages) * self.capacity.page_rows - len(track.keys))
+        if rows and self.capacity.recurrent:
+            self._storage.copy_slot(track.slot, self.capacity.draft_slot)
+        return rows
+
+    def end_draft(self, track: Track, rows: int, accepted: int) -> None:
+        """After `commit`. Recurrent state that took in a wrong guess goes back to before it."""
+        if self.capacity.recurrent and accepted < rows:
+            self._storage.copy_slot(self.capacity.draft_slot, track.slot)
+            track.computed -= 1
+        else:
+            track.computed += accepted
 
     def remove(self, track: Track, remember: bool = False) -> None:
         if track in self.waiting:

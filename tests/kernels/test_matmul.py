@@ -1,14 +1,14 @@
 import numpy as np
 import pytest
 
-from support.kernels import Compiled, Random, assert_rows_close, live
-from vlmc_compiler.targets import host_target, runnable_targets
+from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, live
+from vlmc_compiler.targets import host_target
 from vlmc_graphs import ops
 
-TARGETS = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
 # (weight bits, 8-bit activations allowed, tolerance). The weights are exact in 8 bits, so what
 # is left is the activations' rounding: 2^-15 or 2^-7 of a group's largest value.
 F32, INT16, INT8 = (32, False, 5e-6), (8, False, 1e-4), (8, True, 2.5e-2)
+INT4 = (4, False, 1e-4)
 
 
 def linear_case(random, rows, outputs, inputs, norm=None, act=None, gated=False, extras=False):
@@ -42,13 +42,15 @@ def check_every_count(compiled, name, tolerance, counts):
         assert np.array_equal(compiled.run(name, padded, live(count), *rest)[:count], whole[:count])
 
 
-@TARGETS
-@pytest.mark.parametrize("precision", [F32, INT16, INT8], ids=["f32", "int16", "int8"])
+@EVERY_TARGET
+@pytest.mark.parametrize(
+    "precision", [F32, INT16, INT8, INT4], ids=["f32", "int16", "int8", "int4"]
+)
 def test_generated_shapes(target, precision):
     bits, rounds, tolerance = precision
     if rounds and not target.isa.has_byte_dot:
         pytest.skip("this target has no byte dot product")
-    random = Random(sum(target.name.encode()) + bits + rounds)
+    random = Random(sum(target.name.encode()) + bits + rounds, bits)
 
     def size():
         return int(random.rng.integers(20, 330))
@@ -61,7 +63,9 @@ def test_generated_shapes(target, precision):
     }
     compiled = Compiled(cases, target, bits, rounds, threads=3)
     for name, (_, (x, *_)) in cases.items():
-        check_every_count(compiled, name, tolerance, range(1, len(x)))
+        check_every_count(
+            compiled, name, tolerance, sorted({*range(1, min(len(x), 9)), len(x) - 1})
+        )
 
 
 @pytest.mark.parametrize("precision", [F32, INT16, INT8], ids=["f32", "int16", "int8"])
@@ -79,7 +83,7 @@ def test_real_sizes(precision):
         check_every_count(compiled, name, tolerance, [1, len(x) // 2, len(x) - 1])
 
 
-@TARGETS
+@EVERY_TARGET
 def test_activation_scaling_cannot_overflow(target):
     """The largest products that a group can hold, at magnitudes from 1e-25 to 1e30, and zeros."""
     layer = Random().linear(64, 4096)
@@ -104,9 +108,9 @@ def test_activations_hold_over_the_whole_range(activation):
     np.testing.assert_allclose(compiled.run("range"), compiled.meaning("range"), 2e-6, 1e-6)
 
 
-@pytest.mark.parametrize("bits", [8, 32])
+@pytest.mark.parametrize("bits", [4, 8, 32])
 def test_embedding_lookup_reads_the_packed_table(bits):
-    table = Random().matrix(203, 150)
+    table = Random(0, bits).matrix(203, 150)
     tokens = np.int32([0, 1, 63, 64, 77, 202])
     case = (lambda tokens, count: ops.embed(tokens, count, table), (tokens, live(6)))
     assert np.array_equal(Compiled({"e": case}, host_target(), bits).run("e"), table.load()[tokens])

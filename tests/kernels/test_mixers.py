@@ -3,12 +3,10 @@
 import numpy as np
 import pytest
 
-from support.kernels import Compiled, Random, assert_rows_close, live
-from vlmc_compiler.targets import host_target, runnable_targets
+from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, live
+from vlmc_compiler.targets import host_target
 from vlmc_graphs import ops, rope
 from vlmc_graphs.batch import PAGE_ROWS, DeltaHeads, Heads, Rotation, Rows
-
-TARGETS = pytest.mark.parametrize("target", runnable_targets(), ids=lambda target: target.name)
 
 
 def rotation(random, rows, pairs):
@@ -58,7 +56,7 @@ def check_stateful(compiled, name, tolerance, state_tolerance):
         np.testing.assert_allclose(actual, wanted, rtol=state_tolerance, atol=1e-5, equal_nan=True)
 
 
-@TARGETS
+@EVERY_TARGET
 def test_paged_attention(target):
     random = Random()
     normed = Heads(8, 2, 256, None, True, random.norm("rms", 256), random.norm("rms", 256))
@@ -90,7 +88,7 @@ def segment_case(random, rows, heads, pairs, bounds=None):
     return function, (x, live(count), rotation(random, rows, pairs or 1), segments)
 
 
-@TARGETS
+@EVERY_TARGET
 @pytest.mark.parametrize(("bits", "rounds", "tolerance"), [(32, False, 1e-5), (8, True, 1e-2)])
 def test_segment_attention(target, bits, rounds, tolerance):
     random = Random()
@@ -132,7 +130,7 @@ def delta_case(random, bucket, spans, keys, values, key_size, value_size):
     return (lambda x, rows, state: ops.gated_delta(x, rows, heads, state)), (x, rows, state)
 
 
-@TARGETS
+@EVERY_TARGET
 def test_gated_delta(target):
     random = Random()
     cases = {
@@ -155,7 +153,7 @@ def experts_case(random, rows, count, experts, chosen, width, inner):
     return function, (random.floats(rows, width), live(count), scores, random.floats(rows, width))
 
 
-@TARGETS
+@EVERY_TARGET
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 5e-6), (8, 1e-4)])
 def test_experts(target, bits, tolerance):
     random = Random()

@@ -96,3 +96,12 @@ def test_a_second_turn_continues_from_the_cache(zoo, name):
     engine.forget()
     cold = answer(second)
     assert (cold.usage.cached_tokens, cold.token_ids) == (0, warm.token_ids)
+
+
+@pytest.mark.parametrize("name", ["llava_1_5", "qwen3_5_moe"])
+def test_q4_is_smaller_and_passes_verify(zoo, name):
+    engine = zoo.engine(name, "q4")
+    outcomes = compare(engine, zoo.reference(name), [user(picture(300, 170), "What is this?")])
+    assert Report({"image": outcomes}).first_difference is None, outcomes
+    sizes = [(zoo.artifact(name, q) / "weights.safetensors").stat().st_size for q in ("q4", "q8")]
+    assert sizes[0] < sizes[1]

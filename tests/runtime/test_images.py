@@ -7,18 +7,18 @@ import wave
 import numpy as np
 import pillow_heif
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
 
 import vlmc
+from support.fuzzing import SEEDED
 from support.pictures import claimed_png, encoded, picture, user
 from support.specs import SPECS
 from vlmc import Limits, VlmcError
 from vlmc.images.data_url import read_data_url
 from vlmc.images.decode import decode_image
 
-SEEDED = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 ORIENTATION = 0x0112
 QUADRANTS = np.uint8([[[250, 0, 0], [0, 250, 0]], [[0, 0, 250], [250, 250, 0]]])
 CORNERS = Image.fromarray(QUADRANTS.repeat(24, 0).repeat(16, 1))  # 32 wide, 48 high

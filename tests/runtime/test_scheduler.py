@@ -2,13 +2,13 @@
 
 from collections import Counter
 
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
+from support.fuzzing import SEEDED
 from vlmc.cache import Allocator
 from vlmc.scheduler import Capacity, Scheduler, Track
 
-SEEDED = settings(derandomize=True, max_examples=300, deadline=None, database=None)
 ROWS = 4
 
 
@@ -127,4 +127,4 @@ def test_no_request_is_lost_or_reads_anothers_state(capacity, actions):
     while scheduler.prefixes.evict():
         pass
     assert scheduler.pages.available == capacity.pages
-    assert scheduler.slots.available == capacity.slots
+    assert scheduler.slots.available == scheduler.slots.count

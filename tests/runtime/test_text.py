@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from support import specs, tokenizers
+from support.fuzzing import SEEDED
 from support.pictures import picture, user
 from vlmc import VlmcError
 from vlmc.messages import read_messages
@@ -15,7 +16,6 @@ from vlmc.sampling import Sampler, Sampling
 from vlmc.template import ChatTemplate
 from vlmc.tokenizer import Detokenizer, Tokenizer
 
-SEEDED = settings(derandomize=True, max_examples=200, deadline=None, database=None)
 PLAIN = [
     tokenizers.byte_level(specs.INTERLEAVE.special),
     tokenizers.sentencepiece(specs.LLAVA_15.special),

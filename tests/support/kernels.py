@@ -2,22 +2,39 @@
 
 import itertools
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import jax
 import numpy as np
+import pytest
 
+from support.emulation import EmulatedDevice, can_emulate
+from vlmc import cpu
 from vlmc.device import Device, zero_pages
 from vlmc_compiler.iree_compile import compile_module
+from vlmc_compiler.kernels.isa.portable import Portable
 from vlmc_compiler.linking import link
 from vlmc_compiler.lowering import Lowering, Requirements
+from vlmc_compiler.targets import TARGETS, runnable_targets
 from vlmc_compiler.weights_file import write_weights
 from vlmc_graphs import ops
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
 
+_NATIVE = runnable_targets()
+_PLAIN = replace(_NATIVE[-1], name="portable", isa=Portable())
+_FOREIGN = [t for t in TARGETS.values() if t.architecture == "aarch64" and t not in _NATIVE]
+_NEEDS_QEMU = pytest.mark.skipif(not can_emulate(), reason="no qemu-aarch64 or Arm runtime")
+EVERY_TARGET = pytest.mark.parametrize(
+    "target",
+    [*_NATIVE, _PLAIN, *(pytest.param(target, marks=_NEEDS_QEMU) for target in _FOREIGN)],
+    ids=lambda target: target.name,
+)
+
 
 class Random:
-    def __init__(self, seed=0):
+    def __init__(self, seed=0, bits=8):
+        self.extreme = 127 if bits > 4 else -8
         self.rng = np.random.default_rng(seed)
         self.names = (f"w{i}" for i in itertools.count())
 
@@ -29,11 +46,13 @@ class Random:
         return Weight(next(self.names), shape, lambda: values)
 
     def matrix(self, *shape, gated=False):
-        """Values that 8 bits hold exactly, so that a q8 kernel can be held to a tight bound."""
-        levels = self.rng.integers(-127, 128, shape).astype(np.float32)
-        levels[..., ::64] = 127
+        """Values that its bits hold exactly, so that a kernel can be held to a tight bound."""
+        levels = self.rng.integers(1 - abs(self.extreme), abs(self.extreme), shape).astype(
+            np.float32
+        )
+        levels[..., ::64] = self.extreme
         scales = 2.0 ** self.rng.integers(-2, 1, (*shape[:-1], -(-shape[-1] // 64)))
-        unit = 2.0 ** round(np.log2(shape[-1] ** -0.5 / 40))
+        unit = 2.0 ** round(np.log2(shape[-1] ** -0.5 * 3 / abs(self.extreme)))
         values = (levels * scales.repeat(64, -1)[..., : shape[-1]] * unit).astype(np.float32)
         return Matrix(next(self.names), shape, lambda: values, gated=gated)
 
@@ -63,7 +82,9 @@ class Compiled:
             write_weights(weights, requirements.parameters)
             self.module = module.read_bytes()
             self.weights = aligned(np.fromfile(weights, np.uint8))
-        self.device = Device([self.module], memoryview(self.weights), threads)
+        self.device = (Device if target.architecture == cpu.architecture() else EmulatedDevice)(
+            [self.module], memoryview(self.weights), threads
+        )
 
     def run(self, name, *arguments):
         views = self.upload(arguments or self.cases[name][1])

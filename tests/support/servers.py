@@ -65,12 +65,14 @@ class Server:
 
 
 @contextmanager
-def serving(artifact, *flags, key="none"):
-    command = [VLMC, "serve", str(artifact), "--port", "0", *map(str, flags)]
+def serving(artifact, *flags, key="none", command=VLMC):
+    command = [command, "serve", str(artifact), "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
-            line = process.stderr.readline()
-            assert " at http://127.0.0.1:" in line, line
+            opening = []
+            while not (line := process.stderr.readline()).startswith("serving at http://127.0.0.1"):
+                assert line, "".join(opening)
+                opening.append(line)
             server = Server(line.split()[-1], key)
             server.process, server.log = process, []
             threading.Thread(target=server.log.extend, args=[process.stderr], daemon=True).start()

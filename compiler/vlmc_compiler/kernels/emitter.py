@@ -212,6 +212,11 @@ class Kernel(ABC):
     def emit(self, k: Emitter) -> None: ...
 
     @property
+    def label(self) -> str:
+        """What a profile shows of the kernel."""
+        return self.name
+
+    @property
     def groups_per_worker(self) -> int:
         """More groups even out noisy cores and cost a little to hand out; 0 runs serially."""
         return 4
@@ -230,7 +235,7 @@ def generate(kernel: Kernel) -> Executable:
     kernel.emit(k)
     body = "\n".join("      " + line for line in (*k.preamble, *k.lines))
     digest = hashlib.sha256(f"{kernel.groups_per_worker}{body}".encode()).hexdigest()
-    symbol = f"{kernel.name}_{digest[:10]}"
+    symbol = f"{kernel.label}_{digest[:10]}"
     source = f"""stream.executable private @{symbol} {{
   stream.executable.export public @{symbol} workgroups(%workers: index) -> (index, index, index) {{
     %one = arith.constant 1 : index

@@ -26,6 +26,10 @@ class Product:
     biased: bool = False
     adds_residual: bool = False
 
+    @property
+    def shape(self) -> str:
+        return f"{self.matrix.parts * self.matrix.outputs}x{self.matrix.inputs}"
+
 
 class TileWriter:
     """Declares the bindings (weights, [bias], [residual]) -> y and computes tiles of y."""
@@ -99,6 +103,10 @@ class Matmul(Kernel):
     short: bool
 
     @property
+    def label(self) -> str:
+        return f"{self.name}_{self.product.shape}"
+
+    @property
     def groups_per_worker(self) -> int:
         return 1 if self.short else 8
 
@@ -127,6 +135,10 @@ class ShortMatmul(Kernel):
     product: Product
     norm: NormSpec | None
     rows: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.name}_{self.product.shape}"
 
     @property
     def groups_per_worker(self) -> int:

@@ -82,7 +82,7 @@ class _Hybrid(TextReader):
             super().norm(tensors, "norm", value_size),  # the one norm that does not add 1
         )
         out = tensors.linear("out_proj", width, values * value_size, False)
-        return DeltaNet(norm, fuse(parts), heads, out)
+        return DeltaNet(norm, fuse(parts).sensitive(), heads, out)
 
 
 class _HybridExperts(_Hybrid):

@@ -19,7 +19,8 @@ EPS = 1e-6
 
 def fold_frames(weights: Values) -> Values:
     """A still image fills every frame of the 3D convolution, so the frames' weights add up."""
-    return np.moveaxis(weights.sum(axis=2), 1, -1).reshape(len(weights), -1)
+    summed: Values = weights.sum(axis=2)
+    return np.moveaxis(summed, 1, -1).reshape(len(weights), -1)
 
 
 @dataclass(frozen=True)

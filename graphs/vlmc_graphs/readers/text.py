@@ -1,6 +1,6 @@
 """Reads decoders of the Llama kind. A family overrides what its layers do differently."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from vlmc_graphs.batch import Heads
@@ -59,17 +59,22 @@ class TextReader:
         # transformers ties if either level says so, but a stored head wins.
         tied = source.config.flag("tie_word_embeddings") or self.text.flag("tie_word_embeddings")
         stored = head.has("weight") or not tied
+        output = Linear(head.matrix("weight", *table.shape) if stored else table).sensitive()
         layers = []
-        for depth in range(self.text.size("num_hidden_layers")):
+        for depth in range(count := self.text.size("num_hidden_layers")):
             layer = body.under(f"layers.{depth}")
             mixer = self.mixer(layer, self.norm(layer, "input_layernorm"), depth)
             norm = self.norm(layer, "post_attention_layernorm")
-            layers.append(Layer(mixer, self.feed_forward(layer.under("mlp"), norm)))
+            mlp = self.feed_forward(layer.under("mlp"), norm)
+            # The outermost layers write and erase the residual stream's largest values.
+            if isinstance(mlp, FeedForward) and not count // 10 <= depth < count - count // 10:
+                mlp = replace(mlp, down=mlp.down.sensitive())
+            layers.append(Layer(mixer, mlp))
         return Decoder(
-            table,
+            table if stored else output.matrix,
             layers,
             self.norm(body, "norm"),
-            Linear(head.matrix("weight", *table.shape) if stored else table),
+            output,
             read_rope(self.text, self.head_size, self.axes),
             self.text.size("max_position_embeddings"),
         )
@@ -95,7 +100,7 @@ class TextReader:
         norms = [self.norm(tensors, n, size) for n in ("q_norm", "k_norm") if self.head_norms]
         heads = Heads(queries, keys, size, self.window, gated, *norms)
         out = tensors.linear("o_proj", self.width, queries * size, self.output_bias)
-        return Attention(norm, fuse(self.projections(tensors, heads)), heads, out)
+        return Attention(norm, fuse(self.projections(tensors, heads)).sensitive(), heads, out)
 
     def projections(self, tensors: Tensors, heads: Heads) -> list[Linear]:
         counts = {"q": heads.queries * (2 if heads.gated else 1), "k": heads.keys, "v": heads.keys}

@@ -8,7 +8,7 @@ import warnings
 import typer
 from PIL import Image
 
-from vlmc.cli import build, chat, inspect, run, serve
+from vlmc.cli import bench, build, chat, inspect, pack, run, serve
 from vlmc.errors import VlmcError
 
 app = typer.Typer(
@@ -23,6 +23,8 @@ app.command("chat")(chat.chat_command)
 app.command("serve")(serve.serve_command)
 app.command("verify")(build.verify_command)
 app.command("inspect")(inspect.inspect_command)
+app.command("bench")(bench.bench_command)
+app.command("pack")(pack.pack_command)
 
 
 def main() -> None:

@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import sys
 from enum import StrEnum
 from pathlib import Path
@@ -10,7 +11,7 @@ from typing import Annotated
 
 from typer import Argument, Exit, Option
 
-from vlmc.artifact import only_artifact
+from vlmc.artifact import open_artifact
 from vlmc.cli import options
 from vlmc.cli.run import image_parts
 from vlmc.errors import VlmcError
@@ -19,6 +20,7 @@ from vlmc.limits import Limits
 
 class Quant(StrEnum):
     q8 = "q8"
+    q4 = "q4"
     f32 = "f32"
 
 
@@ -31,18 +33,27 @@ def compile_command(
     emit_mlir: Annotated[
         Path | None, Option(metavar="DIR", help="Also write the StableHLO and the linked MLIR.")
     ] = None,
+    target: Annotated[
+        list[str] | None,
+        Option(help="host (the default), all, or a CPU such as x86-64-v3 or arm64. Repeatable."),
+    ] = None,
+    module_cache: Annotated[
+        Path | None,
+        Option(metavar="DIR", envvar="VLMC_MODULE_CACHE", help="Default: ~/.cache/vlmc/modules."),
+    ] = None,
 ) -> None:
     """Compile a checkpoint into an artifact."""
     from vlmc.progress import Progress
 
     pipeline = _from_extra("vlmc_compiler.pipeline", "compile")
-    path = pipeline.compile_model(model, output, quant.value, emit_mlir, progress=Progress())
-    print(path)
+    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    cache, targets = module_cache or home / "vlmc" / "modules", target or ["host"]
+    print(pipeline.compile_model(model, output, quant.value, emit_mlir, targets, cache, Progress()))
 
 
 def verify_command(
     reference: Annotated[str, Option(metavar="MODEL", help="The checkpoint's folder or hub id.")],
-    artifact: options.ArtifactPath = None,
+    artifact: options.ArtifactName = None,
     images: options.Images = None,
     max_image_tokens: options.MaxImageTokens = None,
     threads: options.Threads = None,
@@ -53,8 +64,9 @@ def verify_command(
 
     verify = _from_extra("vlmc_verify.verify", "verify").verify
     parts = image_parts(images or [], Limits())
-    path = artifact or only_artifact()
-    report = verify(path, reference, parts, max_image_tokens, threads, Progress())
+    report = verify(
+        open_artifact(artifact), reference, parts, max_image_tokens, threads, Progress()
+    )
     print(json.dumps(report.as_json()) if as_json else report.as_table())
     if report.first_difference:
         print(f"error: the first stage that differs is {report.first_difference}", file=sys.stderr)

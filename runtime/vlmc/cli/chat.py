@@ -6,19 +6,20 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from vlmc.artifact import only_artifact
+from vlmc.artifact import open_artifact
 from vlmc.cli import options
 from vlmc.cli.run import Part, opening, show, user_message
+from vlmc.engine import Engine
 from vlmc.errors import VlmcError
 from vlmc.images.decode import decode_image
 from vlmc.limits import Limits
-from vlmc.model import Model, Options, load
+from vlmc.model import Model, Options
 
 _HELP = "/image PATH adds an image to your next message, /reset starts over, /exit leaves."
 
 
 def chat_command(
-    artifact: options.ArtifactPath = None,
+    artifact: options.ArtifactName = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
@@ -31,10 +32,11 @@ def chat_command(
     threads: options.Threads = None,
     context: options.Context = None,
     limit: options.LimitSettings = None,
+    speculate: options.Speculate = True,
 ) -> None:
     """Chat about images in the terminal."""
     limits = options.read_limits(limit)
-    model = load(artifact or only_artifact(), threads=threads, context=context, limits=limits)
+    model = Model(Engine(open_artifact(artifact), threads, context, None, limits, speculate))
     settings = Options(
         max_tokens=max_tokens,
         temperature=temperature,

@@ -2,18 +2,28 @@
 
 import json
 from collections import Counter
-from typing import Any
+from typing import Annotated, Any
+
+from typer import Option
 
 from vlmc import cpu
-from vlmc.artifact import Artifact, only_artifact
+from vlmc.artifact import Artifact, open_artifact
 from vlmc.cli import options
 from vlmc.manifest import TEMPLATE_FILE
 from vlmc.template import ChatTemplate
 
 
-def inspect_command(artifact: options.ArtifactPath = None, as_json: options.Json = False) -> None:
+def inspect_command(
+    artifact: options.ArtifactName = None,
+    check: Annotated[bool, Option("--check", help="Hash every file, the weights too.")] = False,
+    as_json: options.Json = False,
+) -> None:
     """Show an artifact's model, entries, capabilities, targets and sizes."""
-    facts = _facts(Artifact(artifact or only_artifact()))
+    opened = open_artifact(artifact)
+    facts = _facts(opened)
+    if check:
+        opened.check_all()
+        facts["check"] = {"hashes match": True}
     if as_json:
         print(json.dumps(facts))
         return

@@ -1,6 +1,5 @@
 """The arguments that several commands share."""
 
-from pathlib import Path
 from typing import Annotated
 
 from pydantic import ValidationError
@@ -9,8 +8,12 @@ from typer import Argument, Option
 from vlmc.errors import VlmcError, describe_invalid
 from vlmc.limits import Limits
 
-ArtifactPath = Annotated[
-    Path | None, Argument(metavar="[ARTIFACT]", help="Default: the only one under artifacts/.")
+ArtifactName = Annotated[
+    str | None,
+    Argument(
+        metavar="[ARTIFACT]",
+        help="A folder, packed file or hub id. Default: the one in artifacts/.",
+    ),
 ]
 Images = Annotated[
     list[str] | None, Option("--image", metavar="PATH", help="Repeatable; - reads standard input.")
@@ -25,6 +28,9 @@ Seed = Annotated[int | None, Option(help="Makes sampling repeatable.")]
 Stop = Annotated[list[str] | None, Option(help="End the answer before this text. Repeatable.")]
 MaxImageTokens = Annotated[int | None, Option(help="The most tokens that one image may take.")]
 Think = Annotated[bool, Option("--think", help="Let a model that can think do so.")]
+Speculate = Annotated[
+    bool, Option(help="Guess ahead when an answer repeats earlier text. The answer is the same.")
+]
 Threads = Annotated[int | None, Option(help="Default: one for each physical core.")]
 Context = Annotated[
     int | None, Option(help="The most tokens of a sequence. Default: the model's, up to 32768.")

@@ -8,19 +8,20 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from vlmc.artifact import only_artifact
+from vlmc.artifact import open_artifact
 from vlmc.cli import options
+from vlmc.engine import Engine
 from vlmc.errors import VlmcError
 from vlmc.images.decode import read_bounded
 from vlmc.limits import Limits
-from vlmc.model import Stream, load
+from vlmc.model import Model, Stream
 from vlmc.results import Generation
 
 Part = dict[str, Any]
 
 
 def run_command(
-    artifact: options.ArtifactPath = None,
+    artifact: options.ArtifactName = None,
     images: options.Images = None,
     prompt: Annotated[str | None, Option(help="Default: describe the image.")] = None,
     system: options.System = None,
@@ -36,6 +37,7 @@ def run_command(
     threads: options.Threads = None,
     context: options.Context = None,
     limit: options.LimitSettings = None,
+    speculate: options.Speculate = True,
     as_json: options.Json = False,
 ) -> None:
     """Answer one prompt about no image, one or several."""
@@ -46,7 +48,7 @@ def run_command(
     limits = options.read_limits(limit)
     messages = opening(system)
     messages.append(user_message(image_parts(images or [], limits), prompt))
-    model = load(artifact or only_artifact(), threads=threads, context=context, limits=limits)
+    model = Model(Engine(open_artifact(artifact), threads, context, None, limits, speculate))
     stream = model.stream(
         messages,
         max_tokens=max_tokens,

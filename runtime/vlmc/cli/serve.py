@@ -3,19 +3,29 @@
 import signal
 import socket
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from ipaddress import ip_network
-from typing import Annotated
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from vlmc.artifact import Artifact, only_artifact
+from vlmc import cpu
+from vlmc.artifact import open_artifact
 from vlmc.cli import options
-from vlmc.engine import Engine
+from vlmc.engine import plan_capacity
 from vlmc.errors import VlmcError
+
+if TYPE_CHECKING:  # the server's packages would slow the start of every other command
+    from starlette.types import ASGIApp
+
+    from vlmc.server.settings import Settings
 
 
 def serve_command(
-    artifact: options.ArtifactPath = None,
+    artifact: options.ArtifactName = None,
     host: str = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -32,16 +42,19 @@ def serve_command(
         list[str] | None,
         Option(metavar="CIDR", help="A private network to fetch from. Repeatable."),
     ] = None,
+    replicas: Annotated[
+        int | None, Option(min=1, help="Run this many engines on Ray Serve. Needs vlmc[ray].")
+    ] = None,
+    ray_address: Annotated[
+        str | None, Option(help="An existing Ray cluster, such as auto. Default: a local one.")
+    ] = None,
     threads: options.Threads = None,
     context: options.Context = None,
     limit: options.LimitSettings = None,
+    speculate: options.Speculate = True,
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
-    import uvicorn
-
-    from vlmc.server.app import create_app
-    from vlmc.server.fetch import Fetcher
-    from vlmc.server.service import Service
+    from vlmc.server.settings import Settings
 
     if api_key == "":
         raise VlmcError("--api-key is empty, which would let everyone in")
@@ -51,17 +64,54 @@ def serve_command(
         listed = [ip_network(network, strict=False) for network in allow_image_network or ()]
     except ValueError as error:
         raise VlmcError(f"--allow-image-network: {error}") from None
-    limits, opened = options.read_limits(limit), Artifact(artifact or only_artifact())
-    service = Service(Engine(opened, threads, context, cache_tokens, limits), max_queue)
-    fetch = Fetcher(limits, listed) if allow_image_urls else None
-    app = create_app(opened, service, api_key, fetch)
-    with _listen(host, port) as listener:
+    if ray_address and not replicas:
+        raise VlmcError("--ray-address needs --replicas")
+    networks, limits = listed if allow_image_urls else None, options.read_limits(limit)
+    settings = Settings(
+        artifact, threads, context, cache_tokens, limits, speculate, max_queue, networks
+    )
+    serving = (
+        _replicated(settings, api_key, replicas, ray_address)
+        if replicas
+        else _single(settings, api_key)
+    )
+    with _listen(host, port) as listener, serving as app:
+        import uvicorn
+
         address = f"[{host}]" if ":" in host else host
-        url = f"http://{address}:{listener.getsockname()[1]}"
-        print(f"serving {opened.manifest.name} at {url}", file=sys.stderr)
+        print(f"serving at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
         # uvicorn drains on SIGTERM and then raises the signal again; that is a clean end.
         signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        uvicorn.Server(uvicorn.Config(app, log_level="warning")).run([listener])
+        lifespan: Literal["off", "on"] = "off" if replicas else "on"
+        config = uvicorn.Config(app, log_level="warning", lifespan=lifespan, ws="none")
+        uvicorn.Server(config).run([listener])
+
+
+@contextmanager
+def _single(settings: "Settings", api_key: str | None) -> Iterator["ASGIApp"]:
+    from vlmc.server.app import create_app
+
+    yield create_app(*settings.start(), api_key, settings.fetcher())
+
+
+@contextmanager
+def _replicated(
+    settings: "Settings", api_key: str | None, replicas: int, address: str | None
+) -> Iterator["ASGIApp"]:
+    from vlmc.cluster.runtime import deployed
+
+    # Bad artifacts and settings get their clear error here, and not inside Ray.
+    opened = open_artifact(settings.artifact)
+    plan_capacity(opened.manifest.language, settings.context, settings.cache_tokens)
+    if address is None:
+        opened.runnable_build()
+    if settings.artifact is None or Path(settings.artifact).exists():
+        settings = replace(settings, artifact=str(opened.path.absolute()))
+    threads = settings.threads or max(1, cpu.default_threads() // replicas)
+    with deployed(replace(settings, threads=threads), replicas, address) as handles:
+        from vlmc.cluster.front import Front
+
+        yield Front(handles, settings, api_key)
 
 
 def _listen(host: str, port: int) -> socket.socket:

@@ -1,6 +1,5 @@
 """The server's routes."""
 
-import secrets
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
@@ -11,6 +10,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from vlmc.artifact import Artifact
+from vlmc.server.connections import authorize
 from vlmc.server.exchange import Exchange
 from vlmc.server.fetch import Fetcher
 from vlmc.server.grammars import Grammars
@@ -38,13 +38,10 @@ def create_app(
     engine, metrics = service.engine, Metrics(service)
     tasks = TaskReader(service, Grammars(artifact, engine.prompts.limits), fetch)
 
-    async def authorize(request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        given = key.encode("latin-1") if scheme.lower() == "bearer" else b""
-        if api_key and not secrets.compare_digest(given, api_key.encode()):
-            raise Problem(401, "the API key is missing or wrong")
+    async def check_key(request: Request) -> None:
+        authorize(request, api_key)
 
-    api = APIRouter(prefix="/v1", dependencies=[Depends(authorize)])
+    api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
 
     @api.post("/chat/completions")
     async def chat() -> Response:
@@ -76,9 +73,7 @@ def create_app(
 
     @app.get("/health")
     async def health() -> Response:
-        status, code = ("failed", 503) if service.is_dead else ("ok", 200)
-        load = {"active_sequences": engine.active, "queue_depth": service.queue_depth}
-        return JSONResponse({"status": status, **load}, code)
+        return JSONResponse(service.health(), 503 if service.is_dead else 200)
 
     @app.get("/metrics")
     async def prometheus() -> Response:

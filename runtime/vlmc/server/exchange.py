@@ -12,6 +12,7 @@ from starlette.types import Receive, Scope, Send
 
 from vlmc.job import Event, Job
 from vlmc.results import Generation
+from vlmc.server.connections import read_body, unless
 from vlmc.server.metrics import Metrics
 from vlmc.server.problems import Problem
 from vlmc.server.replies import Json
@@ -19,7 +20,6 @@ from vlmc.server.service import Service
 from vlmc.server.tasks import Task
 
 KEEP_ALIVE_SECONDS = 2.0
-_BODY_SECONDS = 120
 _DISCONNECTED = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -37,11 +37,11 @@ class Exchange(Response):
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, status = send, 200
+        self._send, status, limits = send, 200, self._service.engine.prompts.limits
         try:
             with self._service.admission():
-                body = await self._read_body(Request(scope, receive))
-                whole = await _while_connected(self._answer(body), receive)
+                body = await read_body(Request(scope, receive), limits.body_bytes)
+                whole = await unless(receive(), ClientDisconnect(), self._answer(body))
             if whole is not None:
                 await JSONResponse(whole)(scope, receive, send)
         except ClientDisconnect:
@@ -56,22 +56,6 @@ class Exchange(Response):
         self._metrics.count_request(status)
         if self._is_streaming:
             await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-    async def _read_body(self, request: Request) -> bytes:
-        limit = self._service.engine.prompts.limits.body_bytes
-        too_large = Problem(413, f"the body is larger than the limit of {limit:,} bytes")
-        if int(request.headers.get("content-length", 0)) > limit:
-            raise too_large
-        body = bytearray()
-        try:
-            async with asyncio.timeout(_BODY_SECONDS):
-                async for chunk in request.stream():
-                    body += chunk
-                    if len(body) > limit:
-                        raise too_large
-        except TimeoutError:
-            raise Problem(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-        return bytes(body)
 
     async def _answer(self, body: bytes) -> Json | None:
         """The whole reply, unless it was streamed."""
@@ -126,17 +110,3 @@ class Exchange(Response):
     async def _write(self, line: str) -> None:
         body = f"{line}\n\n".encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
-
-
-async def _while_connected(work: Awaitable[Json | None], receive: Receive) -> Json | None:
-    # Once the body has been read, the only message left to receive is the disconnect.
-    working, leaving = asyncio.ensure_future(work), asyncio.ensure_future(receive())
-    try:
-        await asyncio.wait([working, leaving], return_when=asyncio.FIRST_COMPLETED)
-        if working.done():
-            return working.result()
-        raise ClientDisconnect
-    finally:
-        working.cancel()
-        leaving.cancel()
-        await asyncio.wait([working])

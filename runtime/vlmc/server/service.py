@@ -37,6 +37,13 @@ class Service:
     def queue_depth(self) -> int:
         return max(self._admitted - self.engine.active, self.engine.queued)
 
+    def health(self) -> dict[str, object]:
+        return {
+            "status": "failed" if self.is_dead else "ok",
+            "active_sequences": self.engine.active,
+            "queue_depth": self.queue_depth,
+        }
+
     @contextmanager
     def admission(self) -> Iterator[None]:
         """Held from before a request's body is read until its reply ends."""

@@ -1,0 +1,38 @@
+PYTHON ?= python3
+BIN := .venv/bin
+MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
+ARTIFACT := artifacts/SmolVLM-256M-Instruct
+
+.PHONY: demo test test-large lint bench
+
+demo: .venv/installed-compile
+	$(BIN)/vlmc compile $(MODEL)
+	$(BIN)/vlmc run $(ARTIFACT) --image docs/sample.png --max-tokens 120
+
+test: .venv/installed-dev .venv/aarch64
+	$(BIN)/pytest -n 2 --dist worksteal -q
+
+test-large: .venv/installed-dev
+	$(BIN)/pytest -m large -s
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/installed-bench
+	PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/installed-%: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[$*]'
+	touch $@
+
+# The Arm build of IREE's runtime, for the tests that run under qemu-user.
+.venv/aarch64: pyproject.toml | $(BIN)/pip
+	rm -rf $@
+	$(BIN)/pip install --quiet --no-deps --only-binary :all: --target $@ \
+		--platform manylinux_2_28_aarch64 $$(grep -o 'iree-base-runtime==[0-9.]*' pyproject.toml)

@@ -1,0 +1,87 @@
+"""This machine's read bandwidth and arithmetic peak, from loops that do nothing else."""
+
+import time
+from dataclasses import dataclass
+
+import numpy as np
+from jax import ShapeDtypeStruct
+
+from contenders import THREADS
+from support.kernels import Compiled
+from vlmc_compiler.kernels.emitter import Kernel
+from vlmc_compiler.kernels.values import LANES, WORDS
+from vlmc_compiler.targets import host_target
+from vlmc_graphs import ops
+
+_BLOCKS, _BLOCK_WORDS = 64, 3 << 20  # 800 MB, far more than any cache
+_TURNS, _SUMS = 1 << 18, 12
+_OPERATIONS = {"f32": 2, "int16": 4, "int8": 8}  # for each lane
+
+
+@dataclass(frozen=True)
+class Read(Kernel):
+    name = "read"
+
+    def emit(self, k):
+        x, out = k.binding("i32"), k.binding("i32")
+        for block in k.share(_BLOCKS):
+            total, start = k.variable(k.constant(0, WORDS)), block * _BLOCK_WORDS
+            for at in k.range(start, start + _BLOCK_WORDS, LANES, [total]):
+                x.prefetch(at + 1024)
+                total.set(total.value + x.load(at))
+            out.store(block * LANES, total.value)
+
+
+@dataclass(frozen=True)
+class Multiply(Kernel):
+    name = "multiply"
+    form: str
+
+    def emit(self, k):
+        x, out, isa = k.binding("i32"), k.binding("i32"), host_target().isa
+        for block in k.share(_BLOCKS):
+            a = x.load(0).to("f32") if self.form == "f32" else x.load(0)
+            sums = [k.variable(a + n) for n in range(_sums())]
+            for _ in k.range(0, _TURNS, 1, sums):
+                for total in sums:  # each depends on its last result, so none can be hoisted
+                    if self.form == "f32":
+                        total.set(a.fma(a, total.value))
+                    else:
+                        dot = isa.dot_bytes if self.form == "int8" else isa.dot_pairs
+                        total.set(dot(total.value, total.value, a))
+            results = [total.value.bits_as("i32") for total in sums]
+            out.store(block * LANES, sum(results[1:], results[0]))
+
+
+def _sums():
+    return min(_SUMS, host_target().isa.accumulators + 2)
+
+
+class Machine:
+    def __init__(self):
+        forms = ["f32", "int8" if host_target().isa.has_byte_dot else "int16"]
+        kernels = {"read": Read()} | {form: Multiply(form) for form in forms}
+        x = np.broadcast_to(np.int32(1), (_BLOCKS * _BLOCK_WORDS,))
+        result = ShapeDtypeStruct((_BLOCKS * LANES,), np.int32)
+        cases = {
+            name: (lambda x, kernel=kernel: ops._lowering.get()._call(kernel, [x], [result]), (x,))
+            for name, kernel in kernels.items()
+        }
+        self._compiled = Compiled(cases, host_target(), threads=THREADS)
+        self._arguments = self._compiled.device.arguments(self._compiled.upload((x,)))
+        self._forms = forms
+
+    def bandwidth(self):
+        """Bytes a second."""
+        return 4 * _BLOCKS * _BLOCK_WORDS / self._seconds("read", 10)
+
+    def peaks(self):
+        """Operations a second, by type."""
+        lanes = _BLOCKS * _TURNS * _sums() * LANES
+        return {form: lanes * _OPERATIONS[form] / self._seconds(form, 5) for form in self._forms}
+
+    def _seconds(self, name, calls):
+        start = time.perf_counter()
+        for _ in range(calls):
+            self._compiled.device.call(f"test.{name}", self._arguments, 1)
+        return (time.perf_counter() - start) / calls

@@ -1,0 +1,64 @@
+"""`vlmc bench`: how fast an artifact runs on this machine."""
+
+import json
+from pathlib import Path
+from statistics import median
+from typing import Annotated, Any
+
+from typer import Option
+
+from vlmc import measure
+from vlmc.artifact import open_artifact
+from vlmc.cli import options
+from vlmc.engine import Engine
+from vlmc.images.decode import read_bounded
+from vlmc.manifest import WEIGHTS_FILE
+from vlmc.profile import profile_kernels
+
+_PREFILL_TOKENS, _SHORT_PROMPT, _DECODE_TOKENS = 512, 32, 64
+
+
+def bench_command(
+    artifact: options.ArtifactName = None,
+    image: Annotated[Path | None, Option(help="Default: a synthetic 1024x768 image.")] = None,
+    max_image_tokens: options.MaxImageTokens = None,
+    runs: Annotated[int, Option(min=1, help="Medians are over this many runs.")] = 3,
+    profile: Annotated[bool, Option("--profile", help="Also time each kernel.")] = False,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Measure vision, prefill and decode rates and peak memory. No cache or draft helps."""
+    opened = open_artifact(artifact)
+    engine = Engine(opened, threads, speculate=False)
+    content = measure.synthetic_image()
+    if image:
+        with image.open("rb") as file:
+            content = read_bounded(file, str(image), engine.prompts.limits)
+    length = min(_PREFILL_TOKENS, engine.context - 1)
+    measure.text_request(engine, _SHORT_PROMPT, 2)  # brings the weights into memory
+    pictured = [measure.image_request(engine, content, 1, max_image_tokens) for _ in range(runs)]
+    long = [measure.text_request(engine, length, 1).timings for _ in range(runs)]
+    short = [measure.text_request(engine, _SHORT_PROMPT, _DECODE_TOKENS) for _ in range(runs)]
+    image_tokens = pictured[0].usage.image_tokens
+    figures: dict[str, Any] = {
+        "target": engine.build.target,
+        "threads": engine.threads,
+        "image_tokens": image_tokens,
+        "image_ttft_s": median(result.timings.ttft_s for result in pictured),
+        "vision_tok_s": image_tokens / median(result.timings.vision_s for result in pictured),
+        "prefill_tok_s": length / median(timings.prefill_s for timings in long),
+        "decode_tok_s": median(result.timings.decode_tok_s or 0 for result in short),
+        "weights_mb": opened.manifest.files[WEIGHTS_FILE].size / 1e6,
+        "peak_memory_mb": measure.peak_memory() / 1e6,
+    }
+    kernels = profile_kernels(opened, engine.threads) if profile else {}
+    if as_json:
+        print(json.dumps(figures | ({"kernel_s": kernels} if profile else {})))
+        return
+    for name, value in figures.items():
+        print(f"{name:16}{round(value, 2) if isinstance(value, float) else value}")
+    for work, seconds in kernels.items():
+        total = sum(seconds.values())
+        print(f"\n{work}: {1e3 * total:.2f} ms in kernels")
+        for kernel, part in seconds.items():
+            print(f"  {1e3 * part:9.3f} ms {part / total:5.0%}  {kernel}")

@@ -1,0 +1,18 @@
+"""`vlmc pack`: an artifact as one file."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from vlmc.artifact import open_artifact
+from vlmc.cli import options
+
+
+def pack_command(
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="Such as model.vlmc.")],
+    artifact: options.ArtifactName = None,
+) -> None:
+    """Write an artifact as one file, which every command takes."""
+    open_artifact(artifact).pack(output)
+    print(output)

@@ -1,0 +1,60 @@
+"""The real SmolVLM-256M-Instruct against transformers."""
+
+from importlib.resources import files
+from pathlib import Path
+
+import numpy as np
+
+import vlmc
+from support.pictures import user
+from vlmc_verify.report import Report
+from vlmc_verify.verify import compare
+
+SAMPLE = Path(__file__).parents[2] / "docs" / "sample.png"
+QUESTION = "Describe this image in detail."
+
+
+def photo(name):
+    """Public-domain and CC0 photographs that scikit-image ships."""
+    return files("skimage") / "data" / name
+
+
+def test_f32_equals_transformers(zoo):
+    engine, reference = zoo.engine("real", "f32"), zoo.reference("real")
+    cat, rocket = photo("chelsea.png"), photo("rocket.jpg")
+    cases = {
+        "text": ([user("What is 12 + 30? Explain.")], None),
+        "tiled": ([user(cat, QUESTION)], 320),
+        "two images": ([user(cat, rocket, "How do these differ?")], 64),
+    }
+    report = Report({k: compare(engine, reference, *case) for k, case in cases.items()})
+    assert report.first_difference is None, report.as_table()
+    for outcomes in report.cases.values():
+        assert outcomes["greedy tokens"].figures["equal"] == outcomes["greedy tokens"].figures["of"]
+
+
+def test_q8_stays_close_over_several_photos(zoo):
+    engine, reference = zoo.engine("real"), zoo.reference("real")
+    names = ["chelsea.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png", "camera.png"]
+    budgets = dict.fromkeys(names, 64) | {"coffee.png": None}
+    report = Report(
+        {
+            name: compare(engine, reference, [user(photo(name), QUESTION)], budget, 80)
+            for name, budget in budgets.items()
+        }
+    )
+    assert report.first_difference is None, report.as_table()
+    figures = [outcomes["logits"].figures for outcomes in report.cases.values()]
+    weights = [case["positions"] for case in figures]
+    same, kl = (
+        np.average([case[name] for case in figures], weights=weights)
+        for name in ("same_top_token", "mean_kl")
+    )
+    print(f"{sum(weights)} positions: same top token {same:.3f}, mean KL {kl:.4f}")
+    assert sum(weights) >= 300 and same >= 0.97 and kl <= 0.003
+
+
+def test_it_reads_the_sample(zoo):
+    model = vlmc.load(zoo.artifact("real"))
+    answer = model.generate([user(SAMPLE, "What does the sign say?")], max_image_tokens=320)
+    assert "for sale" in answer.text.lower() and answer.finish_reason == "stop"

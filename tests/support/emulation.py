@@ -1,0 +1,65 @@
+"""Runs aarch64 modules under qemu-user, with the Arm build of IREE's runtime that make fetches."""
+
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+
+from vlmc.device import Shared
+from vlmc.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
+
+_RUNNER = Path(sys.prefix, "aarch64", "iree", "_runtime_libs", "iree-run-module")
+_LIBRARIES = Path("/usr/aarch64-linux-gnu")
+
+
+def can_emulate():
+    return bool(shutil.which("qemu-aarch64")) and _RUNNER.exists() and _LIBRARIES.exists()
+
+
+class EmulatedDevice:
+    """Stands in for `Device`, with a process for each call. A pool is only its first page."""
+
+    def __init__(self, modules, weights, threads):
+        self._keep = tempfile.TemporaryDirectory()
+        self.folder, self.threads, self.modules = Path(self._keep.name), threads, list(modules)
+        (self.folder / "weights.safetensors").write_bytes(weights)
+        self.pools = []
+
+    def has(self, function):
+        return any(function.partition(".")[2].encode() in module for module in self.modules)
+
+    def allocate(self, shape, dtype, declared_shape=None):
+        array = np.zeros(shape, dtype)
+        if declared_shape:
+            self.pools.append(array[:1])
+        return Shared(array, self.pools[-1] if declared_shape else array)
+
+    def arguments(self, views):
+        return views
+
+    def call(self, function, arguments, outputs):
+        module, _, name = function.partition(".")
+        (self.folder / "module.vmfb").write_bytes(self.modules[module == "vision"])
+        pools = [view for view in arguments if any(view is pool for pool in self.pools)]
+        for number, view in enumerate(arguments):
+            np.save(self.folder / f"in{number}.npy", view)
+        command = [
+            *("qemu-aarch64", "-L", _LIBRARIES, _RUNNER, "--device=local-task"),
+            f"--task_topology_group_count={self.threads}",
+            f"--task_worker_stack_size={WORKER_STACK_BYTES}",
+            *("--module=module.vmfb", f"--function={name}"),
+            f"--parameters={WEIGHTS_SCOPE}=weights.safetensors",
+            *(f"--input=@in{number}.npy" for number in range(len(arguments))),
+            *(f"--output=@out{number}.npy" for number in range(outputs + len(pools))),
+        ]
+        result = subprocess.run(command, cwd=self.folder, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        for number, pool in enumerate(pools, outputs):
+            pool[...] = np.load(self.folder / f"out{number}.npy")
+        return [np.load(self.folder / f"out{number}.npy") for number in range(outputs)]
+
+    def read(self, view, rows=None, dtype="float32"):
+        return view[:rows].copy()
