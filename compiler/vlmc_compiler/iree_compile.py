@@ -16,6 +16,7 @@ from vlmc.manifest import WORKER_STACK_BYTES
 from vlmc_compiler.targets import Target
 
 _FLAGS = (
+    "--verify=false",  # `link` has verified the input, and doing so after each pass is slow
     "--iree-input-type=stablehlo",
     "--iree-hal-target-device=local",
     "--iree-hal-local-target-device-backends=llvm-cpu",

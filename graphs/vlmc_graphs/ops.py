@@ -121,7 +121,7 @@ def paged_attention(
     page = jnp.take_along_axis(pages, index // PAGE_ROWS, axis=1)[:, 0]
     page = jnp.where(jnp.arange(len(x)) < rows.live, page, len(keys))  # padding is dropped
     line = rows.cache_index % PAGE_ROWS
-    limit = jnp.finfo(keys.dtype).max.astype(np.float32)
+    limit = float(np.finfo(keys.dtype).max)
     k, v = (jnp.clip(part, -limit, limit).astype(keys.dtype) for part in (k, v))
     keys = keys.at[page, :, :, line].set(k, mode="drop")
     values = values.at[page, :, line].set(v, mode="drop")

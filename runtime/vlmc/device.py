@@ -18,6 +18,7 @@ _ELEMENTS = {
     "float32": rt.HalElementType.FLOAT_32,
     "int32": rt.HalElementType.INT_32,
 }
+_binding.disable_leak_checker()  # it reports, at exit, every model that is still loaded
 _flags_lock = threading.Lock()  # IREE's flags are global, and a new driver reads them
 
 # IREE's handle on an array, which entries take and return.

@@ -95,9 +95,10 @@ def _read_content(
 
 def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImagePart:
     detail = part.get("detail")
-    url = part.get("image_url", part.get("url"))
+    url: Any = part.get("image_url", part.get("url"))
     if isinstance(url, Mapping):
-        url, detail = url.get("url"), url.get("detail", detail)
+        detail = url.get("detail", detail)
+        url = url.get("url")
     if detail not in _DETAILS:
         raise VlmcError(f"{name} has detail {detail!r:.40}; use auto, low or high")
     if isinstance(url, str):

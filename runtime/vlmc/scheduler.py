@@ -171,7 +171,7 @@ class Scheduler:
 
     def _next_pause(self, track: Track) -> int:
         points = track.resume_points if self.capacity.recurrent else ()
-        return min((p for p in points if p > track.computed), default=len(track.keys))
+        return min([len(track.keys), *(point for point in points if point > track.computed)])
 
     def _remember(self, track: Track) -> None:
         keys = np.array(track.keys[: track.computed], np.int64)

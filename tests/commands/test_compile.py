@@ -142,7 +142,7 @@ def as_transformers_resaves(folder):
     edit("processor_config.json", image_processor=loaded.processor.image_processor.to_dict())(
         folder
     )
-    state = {k: v.numpy().copy() for k, v in loaded.model.named_parameters()}
+    state = {k: v.detach().numpy().copy() for k, v in loaded.model.named_parameters()}
     loaded.model.config.save_pretrained(folder)
     del loaded
     (folder / "model.safetensors").unlink()

@@ -94,13 +94,13 @@ def test_every_target_computes_the_same_model(everywhere, monkeypatch, name):
     if name == "arm64" and not can_emulate():
         pytest.skip("no qemu-aarch64 or Arm runtime")
     _, native = logits(everywhere)
+    # Only targets with a byte dot product round the tower's activations to 8 bits.
+    alike = TARGETS[name].isa.has_byte_dot == runnable_targets()[0].isa.has_byte_dot
     pretend(monkeypatch, TARGETS[name].architecture, TARGETS[name].features)
     if name == "arm64":
         monkeypatch.setattr(engine, "Device", EmulatedDevice)
     picked, foreign = logits(everywhere)
     assert picked == name
-    # Only targets with a byte dot product round the tower's activations to 8 bits.
-    alike = TARGETS[name].isa.has_byte_dot == runnable_targets()[0].isa.has_byte_dot
     assert np.abs(foreign - native).max() < (0.005 if alike else 0.1) * native.std()
 
 
@@ -229,7 +229,7 @@ def test_a_link_in_an_archive_leads_nowhere(zoo, tmp_path):
 
 def test_any_damage_to_a_manifest_gets_a_clear_error(zoo):
     @SEEDED
-    @given(damaged(json.loads((zoo.artifact("llava_next") / "manifest.json").read_text())))
+    @given(damaged(json.loads((zoo.artifact("llava") / "manifest.json").read_text())))
     def check(manifest):
         with suppress(api.VlmcError):
             parsed = parse_manifest(json.dumps(manifest).encode(), "manifest")

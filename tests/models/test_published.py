@@ -59,7 +59,12 @@ def shrunk(config):
     return ({"text_config": small} if "text_config" in config else small) | {"vision_config": tower}
 
 
-@pytest.mark.parametrize("name", [name for name in MODELS if name != "Qwen3.5-9B"])
+IN_CI = ("llava-interleave-qwen-0.5b-hf", "llava-1.5-7b-hf", "Qwen3.5-0.8B")
+
+
+@pytest.mark.parametrize(
+    "name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.large) for n in MODELS]
+)
 def test_published_settings_give_what_transformers_gives(published, tmp_path, name):
     folder = tmp_path / name
     changes = shrunk(json.loads((published / name / "config.json").read_text()))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 from abc import ABC, abstractmethod
+from collections import ChainMap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -85,13 +86,23 @@ class Emitter:
         self.bindings: list[str] = []
         self.depth = 0
         self._names = 0
+        self._pure: ChainMap[str, Value] = ChainMap()
 
     def line(self, text: str) -> None:
         self.lines.append("  " * self.depth + text)
 
     def define(self, operation: str, kind: Type) -> Value:
+        """Reuses an equal pure operation in scope, since IREE's passes take time by the line."""
+        if operation in self._pure:
+            return self._pure[operation]
         value = self._fresh(kind)
+        if operation.startswith("arith.constant"):
+            self.preamble.append(f"{value} = {operation}")
+            self._pure.maps[-1][operation] = value
+            return value
         self.line(f"{value} = {operation}")
+        if not operation.startswith(("memref.load", "vector.load")):
+            self._pure[operation] = value
         return value
 
     def constant(self, number: float, kind: Type) -> Value:
@@ -194,7 +205,9 @@ class Emitter:
     def _region(self, head: str) -> Iterator[None]:
         self.line(head + " {")
         self.depth += 1
+        self._pure = self._pure.new_child()
         yield
+        self._pure = self._pure.parents
         self.depth -= 1
         self.line("}")
 

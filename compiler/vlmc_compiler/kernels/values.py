@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 LANES = 16  # the logical vector width on every target; LLVM splits it over narrower registers
+_NEUTRAL: dict[str | None, int] = {"addi": 0, "muli": 1, "divui": 1, "shli": 0, "shrui": 0}
 
 
 @dataclass(frozen=True)
@@ -190,6 +191,8 @@ class Value:
         return self.define(f"{operation} {self} : {self.type} to {new}", new)
 
     def _binary(self, on_floats: str | None, on_integers: str | None, other: Operand) -> Value:
+        if not self.type.is_float and isinstance(other, int) and _NEUTRAL.get(on_integers) == other:
+            return self
         a, b = _matched(self, self, other)
         operation = on_floats if a.type.is_float else on_integers
         assert operation, f"no such operation on {a.type}"

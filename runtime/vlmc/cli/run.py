@@ -77,9 +77,8 @@ def user_message(images: Sequence[Part], text: str) -> dict[str, Any]:
 def image_parts(paths: Sequence[str], limits: Limits) -> list[Part]:
     name = "standard input"
     piped = read_bounded(sys.stdin.buffer, name, limits) if "-" in paths else None
-    return [
-        {"type": "image", "image": piped if path == "-" else path, "name": name} for path in paths
-    ]
+    standard_input = {"type": "image", "image": piped, "name": name}
+    return [standard_input if path == "-" else {"type": "image", "image": path} for path in paths]
 
 
 def show(stream: Stream, quiet: bool = False) -> Generation:

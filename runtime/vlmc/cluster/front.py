@@ -21,7 +21,7 @@ from vlmc.server.connections import authorize, read_body, unless
 from vlmc.server.problems import Problem
 from vlmc.server.settings import Settings
 
-_POLL_SECONDS, _SILENCE_SECONDS = 0.5, 10
+_POLL_SECONDS, _SILENCE_SECONDS = 0.5, 1
 _RUNNING_EACH = 32  # requests that a replica runs, beyond those that it queues
 _RELAYED = ("type", "method", "path", "query_string")
 _LOST = (RayError, RayServeException, TimeoutError)
@@ -41,7 +41,7 @@ class _Member:
     async def poll(self) -> None:
         pending = self.handle.health.remote()
         try:
-            async with asyncio.timeout(_SILENCE_SECONDS if self.is_up else _POLL_SECONDS):
+            async with asyncio.timeout(_SILENCE_SECONDS):
                 self.health = await pending
         except _LOST:
             pending.cancel()
@@ -49,10 +49,13 @@ class _Member:
         (self.went_down.clear if self.health["status"] == "ok" else self.went_down.set)()
 
     async def exchange(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        relayed = {key: scope[key] for key in _RELAYED} | {"headers": []}
+        relayed: Scope = {key: scope[key] for key in _RELAYED} | {"headers": []}
         messages = self.handle.options(stream=True).exchange.remote(relayed, body)
         self.in_flight += 1
         try:
+            # Serve holds calls for a dead replica until it is back. Once a call has been taken,
+            # silence no longer counts: only the replica's death ends it.
+            await unless(self.went_down.wait(), TimeoutError(), anext(messages))
             async for message in messages:
                 yield message
         finally:
@@ -117,7 +120,7 @@ class Front:
                 break
             member = self._members[self._affinities.choose(keys, loads)]
             with suppress(*_LOST):
-                return await unless(member.went_down.wait(), TimeoutError(), relay(member))
+                return await relay(member)
             member.went_down.set()
             if begun.is_set():
                 error = json.dumps(Problem(503, "the replica failed during this answer").body())
@@ -127,7 +130,9 @@ class Front:
 
     async def _health(self) -> Response:
         await asyncio.gather(*(member.poll() for member in self._members if member.is_up))
-        replicas = [m.health if m.is_up else {"status": "failed"} for m in self._members]
+        replicas: list[dict[str, Any]] = [
+            m.health if m.is_up else {"status": "failed"} for m in self._members
+        ]
         up = sum(member.is_up for member in self._members)
         status = "ok" if up == len(replicas) else "degraded" if up else "failed"
         totals = {
@@ -139,8 +144,7 @@ class Front:
         merged = _Labelled()
         for number, member in enumerate(self._members):
             with suppress(*_LOST):
-                async with asyncio.timeout(_SILENCE_SECONDS if member.is_up else 0):
-                    parts = [m.get("body", b"") async for m in member.exchange(scope, b"")]
+                parts = [m.get("body", b"") async for m in member.exchange(scope, b"")]
                 merged.add(number, b"".join(parts).decode())
         return Response(generate_latest(merged), media_type=CONTENT_TYPE_LATEST)
 

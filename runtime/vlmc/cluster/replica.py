@@ -19,13 +19,14 @@ class Replica:
         self._app = create_app(artifact, self._service, fetch=settings.fetcher())
 
     async def exchange(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        """The ASGI messages of one response. Cancelling it is the client's disconnect."""
+        """A receipt, then a response's ASGI messages. Cancelling it is the client's disconnect."""
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
         running = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
         running.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
+            yield {"type": "taken"}
             while (message := await outgoing.get()) is not None:
                 yield message
         finally:

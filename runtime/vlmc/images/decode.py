@@ -59,7 +59,7 @@ def decode_image(source: ImageSource, name: str, limits: Limits) -> DecodedImage
                 f"the limit is {limits.image_pixels:,}"
             )
         return _normalize(image.copy() if image is source else image, name)
-    except VlmcError:
+    except (VlmcError, MemoryError):
         raise
     except Image.DecompressionBombError:
         limit = min(limits.image_pixels, 2 * (Image.MAX_IMAGE_PIXELS or limits.image_pixels))
