@@ -16,8 +16,9 @@ from vlmc.progress import Progress
 from vlmc_compiler.checkpoint import read_source
 from vlmc_compiler.iree_compile import compile_cached
 from vlmc_compiler.packing import Parameter
+from vlmc_compiler.self_test import self_test
 from vlmc_compiler.staging import require_replaceable, staged
-from vlmc_compiler.targets import Target, choose_targets
+from vlmc_compiler.targets import Target, choose_targets, runnable_targets
 from vlmc_compiler.text_assets import read_text_assets
 from vlmc_compiler.tracing import Tracer, trace_language, trace_vision
 from vlmc_compiler.weights_file import stored_bytes, write_weights
@@ -74,6 +75,9 @@ def compile_model(
     with staged(output) as staging:
         builds = []
         for target in chosen:
+            if target.emulated_only and target in runnable_targets():
+                with progress.phase(f"Test the {target.name} kernels on this CPU"):
+                    self_test(target, _WEIGHT_BITS[quant])
             with progress.phase(f"Trace for {target.name}"):
                 traced = _trace(graphs, recipe, target, _WEIGHT_BITS[quant])
             builds.append(_build(traced, target, staging, emit_mlir, module_cache, progress))

@@ -17,6 +17,7 @@ class Target:
     architecture: str
     features: tuple[str, ...]  # as LLVM spells them
     isa: Portable
+    emulated_only: bool = False  # never run on real hardware, so `compile` tests it where it can
 
 
 _V2 = ("cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2")
@@ -31,8 +32,8 @@ TARGETS = {
         Target("x86-64-v4", "x86_64", _V4, Avx512()),
         Target("x86-64-v3", "x86_64", _V3, Avx2()),
         Target("x86-64-v2", "x86_64", _V2, Sse()),
-        Target("arm64", "aarch64", ("neon", "dotprod"), NeonDot()),
-        Target("arm64-v8.0", "aarch64", ("neon",), Neon()),
+        Target("arm64", "aarch64", ("neon", "dotprod"), NeonDot(), emulated_only=True),
+        Target("arm64-v8.0", "aarch64", ("neon",), Neon(), emulated_only=True),
     )
 }
 

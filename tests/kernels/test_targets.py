@@ -1,0 +1,56 @@
+"""What holds for a target whether or not this machine can run it."""
+
+import re
+from dataclasses import replace
+
+import pytest
+
+from support.kernels import Random
+from vlmc import VlmcError
+from vlmc.manifest import Tensor
+from vlmc_compiler import iree_compile, lowering
+from vlmc_compiler.kernels import emitter, tiles
+from vlmc_compiler.pipeline import compile_model
+from vlmc_compiler.self_test import self_test
+from vlmc_compiler.targets import TARGETS, host_target
+from vlmc_compiler.tracing import Tracer
+from vlmc_graphs import ops
+
+INSTRUCTIONS = {
+    "x86-64-v4-vnni": r"vpdpbusd\s.*zmm",
+    "x86-64-v4": r"vpmaddwd\s.*zmm",
+    "x86-64-v3": r"vpmaddwd\s.*ymm",
+    "x86-64-v2": r"\spmaddwd\s.*xmm",
+    "arm64": r"\ssdot\s",
+    "arm64-v8.0": r"\ssmlal",
+}
+
+
+@pytest.mark.parametrize("name", TARGETS)
+def test_it_compiles_to_the_intended_instruction(tmp_path, monkeypatch, name):
+    dump = f"--iree-hal-dump-executable-intermediates-to={tmp_path}"
+    monkeypatch.setattr(iree_compile, "_FLAGS", (*iree_compile._FLAGS, dump))
+    tracer, layer = Tracer("test", TARGETS[name].isa, 8), Random().linear(64, 64)
+    inputs = [
+        Tensor(name="x", dtype="float32", shape=(8, 64)),
+        Tensor(name="n", dtype="int32", shape=(1,)),
+    ]
+    tracer.trace("f", lambda given: {"y": ops.linear(given["x"], given["n"], layer)}, inputs)
+    iree_compile.compile_module(tracer.link(), TARGETS[name], tmp_path / "module")
+    assert re.search(INSTRUCTIONS[name], "".join(path.read_text() for path in tmp_path.glob("*.s")))
+
+
+@pytest.mark.parametrize("bits", [4, 8, 32])
+def test_the_self_test_passes(bits):
+    self_test(host_target(), bits)
+
+
+def test_compile_catches_a_wrong_dot_product_on_new_hardware(zoo, tmp_path, monkeypatch):
+    host = host_target()
+    monkeypatch.setitem(TARGETS, host.name, replace(host, emulated_only=True))
+    shifted_sum = tiles._shifted_sum
+    monkeypatch.setattr(tiles, "_shifted_sum", lambda high, n, low: shifted_sum(high, n + 1, low))
+    monkeypatch.setattr(lowering, "generate", emitter.generate.__wrapped__)
+    with pytest.raises(VlmcError, match="kernels are off by"):
+        compile_model(str(zoo.checkpoint("llava_1_5")), tmp_path / "artifact")
+    assert not any(tmp_path.iterdir())
