@@ -203,16 +203,20 @@ def speculation(table):
         "winter the storms loosen a few stones, and every spring the town council puts them back."
     )
     works = {
-        "repeating a passage": ([f"Repeat this text exactly.\n\n{passage}"], 64, 1),
-        "free answers": (QUESTIONS, 64, 0.97),
+        "repeating a passage": ([f"Repeat this text exactly.\n\n{passage}"], 0, 1),
+        "free answers": (QUESTIONS, 0, 0.97),
+        "free answers at temperature 1": (QUESTIONS, 1, 0.97),
     }
     artifact = models.artifact("smolvlm")
     with contender(Vlmc, artifact, True) as drafting, contender(Vlmc, artifact) as plain:
-        for work, (questions, tokens, target) in works.items():
+        for work, (questions, temperature, target) in works.items():
             calls = {"on": drafting, "off": plain}
             runs = in_turn(
                 FAST_ROUNDS,
-                **{n: partial(c, "answers", questions, tokens) for n, c in calls.items()},
+                **{
+                    n: partial(c, "answers", questions, TOKENS, temperature)
+                    for n, c in calls.items()
+                },
             )
             assert runs["on"][0][0] == runs["off"][0][0], "speculation changed the answers"
             on, off = (median(rate for _, rate in runs[name]) for name in calls)

@@ -46,11 +46,12 @@ class Vlmc:
 
         return forced_logits(self.engine, text_prompt(prompt), continuation)
 
-    def answers(self, questions, tokens):
-        """The greedy answers, and their decode rate."""
+    def answers(self, questions, tokens, temperature):
+        """The answers, and their decode rate."""
         self.engine.forget()
         conversations = ([{"role": "user", "content": question}] for question in questions)
-        results = [Model(self.engine).generate(c, max_tokens=tokens) for c in conversations]
+        options = {"max_tokens": tokens, "temperature": temperature, "seed": 0}
+        results = [Model(self.engine).generate(c, **options) for c in conversations]
         steps = [len(r.token_ids) - (r.finish_reason == "length") for r in results]
         seconds = sum(n / r.timings.decode_tok_s for n, r in zip(steps, results, strict=True) if n)
         return [result.token_ids for result in results], sum(steps) / seconds

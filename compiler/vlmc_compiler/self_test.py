@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
@@ -27,7 +28,8 @@ def self_test(target: Target, weight_bits: int) -> None:
     random = np.random.default_rng(0)
     weights = random.normal(0, _WIDTH**-0.5, (6 * _HEADS.size, _WIDTH)).astype(np.float32)
     layer = Linear(Matrix("weights", weights.shape, lambda: weights))
-    given = {"x": random.standard_normal((_ROWS, _WIDTH), np.float32), "live": np.int32([_ROWS])}
+    rows = random.standard_normal((_ROWS, _WIDTH), np.float32)
+    given = {"x": jnp.asarray(rows), "live": jnp.asarray([_ROWS], np.int32)}
 
     def graph(given: Mapping[str, Array]) -> dict[str, Array]:
         projected = ops.linear(given["x"], given["live"], layer)

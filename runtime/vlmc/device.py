@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
-import iree.runtime as rt
 import numpy as np
-from iree.runtime import _binding
+
+# The native half of `iree.runtime`, whose Python half takes longer to import than a model to load.
+from iree._runtime.libs import _runtime as rt
 from numpy.typing import DTypeLike, NDArray
 
 from vlmc.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
@@ -18,7 +19,7 @@ _ELEMENTS = {
     "float32": rt.HalElementType.FLOAT_32,
     "int32": rt.HalElementType.INT_32,
 }
-_binding.disable_leak_checker()  # it reports, at exit, every model that is still loaded
+rt.disable_leak_checker()  # it reports, at exit, every model that is still loaded
 _flags_lock = threading.Lock()  # IREE's flags are global, and a new driver reads them
 
 # IREE's handle on an array, which entries take and return.
@@ -44,11 +45,11 @@ class Device:
 
     def __init__(self, modules: Iterable[bytes], weights: memoryview, threads: int) -> None:
         with _flags_lock:
-            rt.flags.parse_flags(
+            rt.parse_flags(
                 f"--task_topology_group_count={threads}",
                 f"--task_worker_stack_size={WORKER_STACK_BYTES}",
             )
-            self._device = _binding.create_hal_driver("local-task").create_default_device()
+            self._device = rt.create_hal_driver("local-task").create_default_device()
         self._weights = weights  # parameters point into it
         instance = rt.VmInstance()
         index = rt.ParameterIndex()

@@ -168,3 +168,11 @@ def test_bench_profiles_the_kernels(zoo, name):
     assert figures["peak_memory_mb"] > figures["weights_mb"]
     for kernels in figures["kernel_s"].values():
         assert any(name.startswith("attention") for name in kernels) and min(kernels.values()) > 0
+
+
+def test_run_starts_without_the_slow_imports(zoo, image, monkeypatch):
+    monkeypatch.setenv("PYTHONPROFILEIMPORTTIME", "1")
+    listing = vlmc("run", zoo.artifact("qwen3_5"), "--image", image, "--max-tokens", 1).stderr
+    imported = {line.rpartition("|")[2].strip() for line in listing.splitlines()}
+    assert "numpy" in imported
+    assert not imported & {"fastapi", "huggingface_hub", "jax", "llguidance", "ml_dtypes", "torch"}
