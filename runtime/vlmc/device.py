@@ -22,15 +22,22 @@ _ELEMENTS = {
 rt.disable_leak_checker()  # it reports, at exit, every model that is still loaded
 _flags_lock = threading.Lock()  # IREE's flags are global, and a new driver reads them
 
-# IREE's handle on an array, which entries take and return.
-View = Any
+
+class Handle:
+    """An array or argument list of IREE's, which must not outlive what it points into."""
+
+    def __init__(self, native: Any, *owners: object) -> None:
+        self.native, self._owners = native, owners
+
+    def __del__(self) -> None:
+        del self.native  # before its owners, in whatever order the collector clears them
 
 
 class Shared(NamedTuple):
-    """One array as NumPy and IREE see it. The view does not keep the memory alive; this does."""
+    """One array as NumPy and IREE see it."""
 
     array: NDArray[Any]
-    view: View
+    view: Handle
 
 
 def zero_pages(shape: Sequence[int], dtype: DTypeLike) -> NDArray[Any]:
@@ -78,20 +85,22 @@ class Device:
             rt.MemoryType.DEVICE_LOCAL | rt.MemoryType.HOST_VISIBLE,
             rt.BufferUsage.DEFAULT | rt.BufferUsage.MAPPING,
         )
-        return Shared(array, rt.HalBufferView(buffer, declared_shape or shape, _ELEMENTS[dtype]))
+        view = rt.HalBufferView(buffer, declared_shape or shape, _ELEMENTS[dtype])
+        return Shared(array, Handle(view, self, array))
 
-    def arguments(self, views: Sequence[View]) -> Any:
+    def arguments(self, views: Sequence[Handle]) -> Handle:
         packed = rt.VmVariantList(len(views))
         for view in views:
-            packed.push_ref(view)
-        return packed
+            packed.push_ref(view.native)
+        return Handle(packed, self, *views)
 
-    def call(self, function: str, arguments: Any, outputs: int) -> list[View]:
+    def call(self, function: str, arguments: Handle, outputs: int) -> list[Handle]:
         """The first `outputs` results."""
         results = rt.VmVariantList(outputs)
-        self._context.invoke(self._functions[function], arguments, results)
-        return [results.get_as_object(i, rt.HalBufferView) for i in range(outputs)]
+        self._context.invoke(self._functions[function], arguments.native, results)
+        return [Handle(results.get_as_object(i, rt.HalBufferView), self) for i in range(outputs)]
 
-    def read(self, view: View, rows: int | None = None, dtype: str = "float32") -> NDArray[Any]:
+    def read(self, view: Handle, rows: int | None = None, dtype: str = "float32") -> NDArray[Any]:
         """A copy of the first rows, since IREE reuses the memory of results."""
-        return np.array(view.map().asarray(view.shape, np.dtype(dtype))[:rows])
+        native = view.native
+        return np.array(native.map().asarray(native.shape, np.dtype(dtype))[:rows])

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmc.device import Device, Shared
+from vlmc.device import Device, Handle, Shared
 from vlmc.manifest import Entry, Language, LanguageBucket, Vision
 
 Floats = NDArray[np.float32]
@@ -32,9 +32,9 @@ class _BoundEntry:
 
     def __init__(self, device: Device, entry: Entry, pools: Sequence[Shared] = ()) -> None:
         self._device, self._function = device, entry.function
-        self._shared = [device.allocate(tensor.shape, tensor.dtype) for tensor in entry.inputs]
-        self._arguments = device.arguments([shared.view for shared in (*self._shared, *pools)])
-        self.inputs = {t.name: s.array for t, s in zip(entry.inputs, self._shared, strict=True)}
+        inputs = {t.name: device.allocate(t.shape, t.dtype) for t in entry.inputs}
+        self._arguments = device.arguments([shared.view for shared in (*inputs.values(), *pools)])
+        self.inputs = {name: shared.array for name, shared in inputs.items()}
 
     def __call__(self, rows: int) -> Floats:
         [result] = self._device.call(self._function, self._arguments, 1)
@@ -124,12 +124,11 @@ class TowerPass:
         self._device, self._vision = device, vision
         self._rows = len(inputs["patches"])
         self._stages = next(b for b in vision.buckets if b.rows >= self._rows).stages
-        self._shared: dict[str, Shared] = {}
+        self._views: dict[str, Handle] = {}
         for tensor in (tensor for stage in self._stages for tensor in stage.inputs):
-            if tensor.name in inputs and tensor.name not in self._shared:
-                shared = self._shared[tensor.name] = device.allocate(tensor.shape, tensor.dtype)
-                shared.array[: len(inputs[tensor.name])] = inputs[tensor.name]
-        self._views = {name: shared.view for name, shared in self._shared.items()}
+            if tensor.name in inputs and tensor.name not in self._views:
+                array, self._views[tensor.name] = device.allocate(tensor.shape, tensor.dtype)
+                array[: len(inputs[tensor.name])] = inputs[tensor.name]
 
     def stages(self) -> Iterator[None]:
         """Runs one stage for each item taken."""

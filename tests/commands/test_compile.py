@@ -145,7 +145,8 @@ def as_transformers_resaves(folder):
     state = {k: v.detach().numpy().copy() for k, v in loaded.model.named_parameters()}
     loaded.model.config.save_pretrained(folder)
     del loaded
-    (folder / "model.safetensors").unlink()
+    for path in folder.glob("model*.safetensors*"):
+        path.unlink()
     save_file(state, folder / "model.safetensors")
 
 

@@ -283,7 +283,8 @@ def test_installed_outside_the_checkout(zoo, tmp_path):
     assert refused.returncode == 1 and "vlmc[compile]" in refused.stderr
 
     call("host/bin/pip", "uninstall", "-y", "vlmc")
-    call("host/bin/pip", "install", "--no-compile", f"vlmc[compile] @ git+file://{tmp_path}/source")
+    url = f"git+file://localhost{tmp_path}/source"  # older pips want a host
+    call("host/bin/pip", "install", "--no-compile", f"vlmc[compile] @ {url}")
     call(command, "compile", zoo.checkpoint("llava"))
     assert call(command, "run", *flags) == expected
     shutil.rmtree(tmp_path / "host")

@@ -1,5 +1,8 @@
 """Batching and caching must never change a request's tokens."""
 
+import os
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -131,3 +134,22 @@ def test_the_answer_ends_with_the_context(zoo):
 
 def test_the_public_surface():
     assert vlmc.__all__ == ["Generation", "Limits", "Model", "Stream", "VlmcError", "load"]
+
+
+def test_a_model_can_be_dropped_in_the_middle_of_an_image(zoo):
+    script = """if True:
+        import gc, sys, vlmc
+        from PIL import Image
+
+        content = [{"type": "image", "image": Image.new("RGB", (300, 300))}]
+        for steps in (1, 2, 3):
+            model = vlmc.load(sys.argv[1])
+            stream = model.stream([{"role": "user", "content": content}])
+            for _ in range(steps):
+                model._engine.step()
+            assert model._engine.encoder.encoded == 0
+            del model, stream
+            gc.collect()
+    """
+    poisoned = os.environ | {"MALLOC_PERTURB_": "165"}  # so that freed memory does not work by luck
+    subprocess.run([sys.executable, "-c", script, zoo.artifact("llava")], env=poisoned, check=True)
