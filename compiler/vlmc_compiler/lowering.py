@@ -16,6 +16,7 @@ from vlmc_compiler.kernels.heads import AttentionSpec, StoreKeys
 from vlmc_compiler.kernels.isa.portable import Portable
 from vlmc_compiler.kernels.layouts import MatrixLayout, RowLayout, ceil_div
 from vlmc_compiler.kernels.matmul import Matmul, Product, ShortMatmul
+from vlmc_compiler.kernels.rounded_attention import AttendRounded, StoreRoundedKeys
 from vlmc_compiler.kernels.rows import NormSpec, PrepareRows
 from vlmc_compiler.packing import Parameter
 from vlmc_graphs.batch import PAGE_ROWS, DeltaHeads, Heads, Rotation, Rows
@@ -86,9 +87,13 @@ class Lowering:
             _attention_spec(heads, rotation), context="all" if segments is None else "segments"
         )
         pool = _floats(ceil_div(len(x), PAGE_ROWS) * PAGE_ROWS, heads.keys * heads.size)
+        store, attend = StoreKeys(spec), Attend(self.isa, spec, short=False)
+        if self.tolerates_rounding and self.weight_bits < 32 and self.isa.has_fast_pairs:
+            spec, pool = replace(spec, element="i32"), _words(*pool.shape)
+            store, attend = StoreRoundedKeys(spec), AttendRounded(self.isa, spec, short=False)
         shared = [live, segments, x, *(rotation or ())]
-        state = self._call(StoreKeys(spec), [*shared, *self._norm(heads.key_norm)], [pool, pool])
-        return self._attend(spec, heads, shared, state, len(x))
+        state = self._call(store, [*shared, *self._norm(heads.key_norm)], [pool, pool])
+        return self._attend(attend, heads, shared, state, len(x))
 
     def paged_attention(
         self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
@@ -107,7 +112,8 @@ class Lowering:
             return y, (keys, values)
         operands = [*shared, *self._norm(heads.key_norm)]
         keys, values = self._call(StoreKeys(spec), operands, [], updates=state)
-        return self._attend(spec, heads, shared, (keys, values), len(x)), (keys, values)
+        attend = Attend(self.isa, spec, short=False)
+        return self._attend(attend, heads, shared, (keys, values), len(x)), (keys, values)
 
     def gated_delta(
         self, x: Array, rows: Rows, heads: DeltaHeads, state: State
@@ -195,13 +201,12 @@ class Lowering:
 
     def _attend(
         self,
-        spec: AttentionSpec,
+        kernel: Attend,
         heads: Heads,
         shared: Sequence[Array | None],
         state: Sequence[Array],
         rows: int,
     ) -> Array:
-        kernel = Attend(self.isa, spec, short=False)
         operands = [*shared, *self._norm(heads.query_norm), *state]
         return self._call(kernel, operands, [_floats(rows, heads.queries * heads.size)])[0]
 

@@ -89,7 +89,7 @@ def segment_case(random, rows, heads, pairs, bounds=None):
 
 
 @EVERY_TARGET
-@pytest.mark.parametrize(("bits", "rounds", "tolerance"), [(32, False, 1e-5), (8, True, 1e-2)])
+@pytest.mark.parametrize(("bits", "rounds", "tolerance"), [(32, False, 1e-5), (8, True, 3e-3)])
 def test_segment_attention(target, bits, rounds, tolerance):
     random = Random()
     cases = {
@@ -99,6 +99,18 @@ def test_segment_attention(target, bits, rounds, tolerance):
     compiled = Compiled(cases, target, bits, rounds, threads=3)
     for name, (_, (_, [count], *_)) in cases.items():
         assert_rows_close(compiled.run(name)[:count], compiled.meaning(name)[:count], tolerance)
+
+
+def test_rounded_attention_neither_overflows_nor_loses_faint_pages():
+    function, (x, *rest) = segment_case(Random(), 4096, Heads(1, 1, 64), 0)
+    largest = np.full_like(x, 1e3)  # every product and every weight is at its limit
+    sink = np.zeros_like(x)  # one key scores 10 above the others, which together hold a sixth
+    sink[:, :64], sink[0, 64:128], sink[64:, 128:] = 1, 1.25, 1
+    compiled = Compiled({"f": (function, (x, *rest))}, host_target(), 8, True)
+    for given in (largest, -largest, sink):
+        assert_rows_close(
+            compiled.run("f", given, *rest), compiled.meaning("f", given, *rest), 1e-3
+        )
 
 
 def test_attention_drops_no_row_of_a_large_image():

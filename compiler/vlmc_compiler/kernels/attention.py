@@ -15,7 +15,7 @@ from vlmc_compiler.kernels.values import F32, FLOATS, LANES, Index, Value
 from vlmc_graphs.batch import PAGE_ROWS
 
 _BLOCK_QUERIES = 48  # queries that share one pass over the keys
-_NO_SCORE_YET = -1e30
+NO_SCORE_YET = -1e30
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Attend(Kernel):
         key_reader = reader.with_own_norm() if self.short else reader
         keys, values, out = k.binding(spec.element), k.binding(spec.element), k.binding()
         rows = 1 if self.short else max(1, _BLOCK_QUERIES * spec.keys // spec.queries)
-        block = _QueryBlock(k, self.isa, spec, rows)
+        block = self.query_block(k, rows)
         blocks = context.live.ceil_div(rows)
         for item in (k.deal if spec.context == "paged" else k.share)(blocks * spec.keys):
             head, first = item // blocks, item % blocks * rows
@@ -56,9 +56,12 @@ class Attend(Kernel):
                     base = page * PAGE_ROWS
                     filled = (high - base).min(PAGE_ROWS)
                     block.absorb(
-                        stop - start, _Page(keys + at, values + at, keys + following, base, filled)
+                        stop - start, Page(keys + at, values + at, keys + following, base, filled)
                     )
                 block.finish(reader, out, start, stop, head)
+
+    def query_block(self, k: Emitter, rows: int) -> "QueryBlock":
+        return QueryBlock(k, self.isa, self.spec, rows)
 
 
 def _runs(context: Context, first: Value, end: Value) -> Iterator[tuple[Value, Value]]:
@@ -73,7 +76,7 @@ def _runs(context: Context, first: Value, end: Value) -> Iterator[tuple[Value, V
         start.set(last.select(row + 1, start.value))
 
 
-class _Page(NamedTuple):
+class Page(NamedTuple):
     keys: Buffer
     values: Buffer
     next_keys: Buffer
@@ -81,15 +84,15 @@ class _Page(NamedTuple):
     filled: Value
 
 
-class _QueryBlock:
+class QueryBlock:
     """The running softmax of the queries that some rows put to one key head."""
 
     def __init__(self, k: Emitter, isa: Portable, spec: AttentionSpec, rows: int) -> None:
         self.k, self.isa, self.spec = k, isa, spec
         self.group = spec.queries // spec.keys
         self.is_one_row = rows == 1
-        count = rows * self.group
-        tallest = min(isa.tile_rows[0], count)
+        self.capacity = count = ceil_div(rows * self.group, LANES) * LANES
+        tallest = min(isa.tile_rows[0], rows * self.group)
         self.tile_rows = sorted({tallest, self.group % tallest or 1, 1}, reverse=True)
         self.stride = ceil_div(spec.size, LANES) * LANES
         self.queries, self.mixed = k.scratch(count * self.stride), k.scratch(count * self.stride)
@@ -106,19 +109,18 @@ class _QueryBlock:
             reader.read_into(self.queries + at, row, query_head, spec.size**-0.5 * LOG2_E)
             for lane in range(0, self.stride, LANES):
                 self.mixed.store(at + lane, k.constant(0, FLOATS))
-            self.peak[query] = k.constant(_NO_SCORE_YET, F32)
+            self.peak[query] = k.constant(NO_SCORE_YET, F32)
             self.mass.store(query * LANES, k.constant(0, FLOATS))
             self.visible[2 * query], self.visible[2 * query + 1] = context.visible(row)
 
-    def absorb(self, rows: Value, page: _Page) -> None:
+    def absorb(self, rows: Value, page: Page) -> None:
         """Take in one page. It leaves a query that sees none of it exactly as it was."""
         k, count = self.k, rows * self.group
         for first, size in k.ladder(0, count, self.tile_rows):
-            self._score(first, size, page)
-        for query in k.range(0, count):
-            self._soften(query, page.base.to("i32"))
+            self.score(first, size, page)
+        self.soften(count, page.base.to("i32"))
         for first, size in k.ladder(0, count, self.tile_rows):
-            self._mix(first, size, page)
+            self.mix(first, size, page)
 
     def finish(
         self, reader: HeadReader, out: Buffer, start: Value, stop: Value, head: Value
@@ -147,7 +149,7 @@ class _QueryBlock:
             upcoming.prefetch(line + at)
         return [source.load(line + at, count).to("f32") for at, count in run]
 
-    def _score(self, first: Value, size: int, page: _Page) -> None:
+    def score(self, first: Value, size: int, page: Page) -> None:
         queries, scores = self.queries + first * self.stride, self.scores + first * PAGE_ROWS
 
         def score(run: list[tuple[Index, int]]) -> None:
@@ -165,7 +167,8 @@ class _QueryBlock:
         for run in column_runs(self.k, self.isa, size, PAGE_ROWS):
             score(run)
 
-    def _soften(self, query: Value, base: Value) -> None:
+    def visible_scores(self, query: Value, base: Value) -> list[Value]:
+        """Masks them in place too."""
         k, scores = self.k, self.scores + query * PAGE_ROWS
         places = range(0, PAGE_ROWS, LANES)
         low, high = self.visible[2 * query] - base, self.visible[2 * query + 1] - base
@@ -174,18 +177,21 @@ class _QueryBlock:
                 line = k.lane_numbers() + at
                 seen = (line >= low) & (line < high)
                 scores.store(at, seen.select(scores.load(at), float("-inf")))
-        vectors = [scores.load(at) for at in places]
-        old_peak = self.peak[query]
-        peak = reduce(Value.max, vectors).reduce(Value.max).max(old_peak)
-        fade = exp2(old_peak - peak)
-        weights = [exp2(vector - peak) for vector in vectors]
-        for at, weight in zip(places, weights, strict=True):
-            scores.store(at, weight)
-        mass = self.mass.load(query * LANES).fma(fade, reduce(Value.__add__, weights))
-        self.mass.store(query * LANES, mass)
-        self.peak[query], self.fade[query] = peak, fade
+        return [scores.load(at) for at in places]
 
-    def _mix(self, first: Value, size: int, page: _Page) -> None:
+    def soften(self, count: Value, base: Value) -> None:
+        for query in self.k.range(0, count):
+            vectors, old_peak = self.visible_scores(query, base), self.peak[query]
+            peak = reduce(Value.max, vectors).reduce(Value.max).max(old_peak)
+            fade = exp2(old_peak - peak)
+            weights = [exp2(vector - peak) for vector in vectors]
+            for number, weight in enumerate(weights):
+                self.scores.store(query * PAGE_ROWS + number * LANES, weight)
+            mass = self.mass.load(query * LANES).fma(fade, reduce(Value.__add__, weights))
+            self.mass.store(query * LANES, mass)
+            self.peak[query], self.fade[query] = peak, fade
+
+    def mix(self, first: Value, size: int, page: Page) -> None:
         mixed, weights = self.mixed + first * self.stride, self.scores + first * PAGE_ROWS
 
         def mix(run: list[tuple[Index, int]]) -> None:

@@ -29,6 +29,7 @@ def accumulate(
     steps: Index,
     row_scalar: Callable[[int, Value], Value],
     column_vectors: Callable[[Value], Sequence[Value]],
+    add_product: Callable[[Value, Value, Value], Value] = lambda total, a, b: a.fma(b, total),
 ) -> Tile:
     sums = [[k.variable(value) for value in row] for row in start]
     for step in k.range(0, steps, carry=[total for row in sums for total in row]):
@@ -36,7 +37,7 @@ def accumulate(
         for row, totals in enumerate(sums):
             scalar = row_scalar(row, step).spread()
             for total, column in zip(totals, columns, strict=True):
-                total.set(column.fma(scalar, total.value))
+                total.set(add_product(total.value, column, scalar))
     return [[total.value for total in row] for row in sums]
 
 

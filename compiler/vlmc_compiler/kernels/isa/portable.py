@@ -12,6 +12,8 @@ class Portable:
     accumulators: ClassVar[int] = 3
     # The row counts that kernels have register tiles for, ending in 1.
     tile_rows: ClassVar[tuple[int, ...]] = (3, 1)
+    # Whether `dot_pairs` does more in a cycle than multiplying and adding floats.
+    has_fast_pairs: ClassVar[bool] = False
     has_byte_dot: ClassVar[bool] = False
     # Whether `dot_bytes` reads the weights as signed.
     byte_dot_is_signed: ClassVar[bool] = False

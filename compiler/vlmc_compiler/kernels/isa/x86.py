@@ -30,7 +30,12 @@ class Avx512(Portable):
 
 
 class Avx512Vnni(Avx512):
+    has_fast_pairs = True
     has_byte_dot = True
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        name = "llvm.x86.avx512.vpdpwssd.512"
+        return per_register(name, 1, total, a.bits_as("i16"), b.bits_as("i16"))
 
     def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
         name = "llvm.x86.avx512.vpdpbusd.512"
