@@ -99,7 +99,10 @@ def test_real_size(published, tmp_path, name):
         )
         print(ran.stderr)
         assert len(json.loads(ran.stdout)["token_ids"]) == 8
-        if name != "Qwen3.5-9B":  # its f32 reference alone would take 38 GB
+        # The 9B's reference alone would take 38 GB.
+        for quant in () if name == "Qwen3.5-9B" else ("q8", "f32"):
+            if quant == "f32":
+                vlmc("compile", folder, "-o", artifact, "--quant", quant)
             result = vlmc("verify", artifact, "--reference", folder, "--image", image, check=False)
             print(result.stdout)
             assert result.returncode == 0, result.stderr
