@@ -9,8 +9,9 @@ demo: .venv/installed-compile
 	$(BIN)/vlmc compile $(MODEL)
 	$(BIN)/vlmc run $(ARTIFACT) --image docs/sample.png --max-tokens 120
 
+# Two workers share the cores, so torch's threads must not spin while they wait.
 test: .venv/installed-dev .venv/aarch64
-	$(BIN)/pytest -n 2 --dist worksteal -q
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q
 
 test-large: .venv/installed-dev
 	$(BIN)/pytest -m large -s
