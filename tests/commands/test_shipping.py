@@ -24,6 +24,7 @@ from support.servers import serving
 from vlmc import cpu, engine
 from vlmc.artifact import Artifact, parse_manifest
 from vlmc.messages import read_messages
+from vlmc_compiler.pipeline import compile_model
 from vlmc_compiler.targets import TARGETS, choose_targets, runnable_targets
 from vlmc_verify import probe
 
@@ -90,12 +91,17 @@ def test_features_as_linux_and_macos_list_them():
 
 @pytest.mark.skipif(cpu.architecture() != "x86_64", reason="it pretends to be older x86 CPUs")
 @pytest.mark.parametrize("name", ["x86-64-v2", "x86-64-v3", "arm64"])
-def test_every_target_computes_the_same_model(everywhere, monkeypatch, name):
+def test_every_target_computes_the_same_model(zoo, everywhere, tmp_path, monkeypatch, name):
     if name == "arm64" and not can_emulate():
         pytest.skip("no qemu-aarch64 or Arm runtime")
     _, native = logits(everywhere)
     # Only targets with a byte dot product round the tower's activations to 8 bits.
-    alike = TARGETS[name].isa.has_byte_dot == runnable_targets()[0].isa.has_byte_dot
+    isa = runnable_targets()[0].isa
+    alike = TARGETS[name].isa.has_byte_dot == isa.has_byte_dot
+    if alike and isa.has_fast_pairs:  # the close comparison needs float attention on both sides
+        monkeypatch.setattr(type(isa), "has_fast_pairs", False)
+        model = str(zoo.checkpoint("qwen3_5"))
+        _, native = logits(compile_model(model, tmp_path / "a", module_cache=zoo.modules))
     pretend(monkeypatch, TARGETS[name].architecture, TARGETS[name].features)
     if name == "arm64":
         monkeypatch.setattr(engine, "Device", EmulatedDevice)
