@@ -3,6 +3,7 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from math import ceil
 from typing import Protocol
 
 import numpy as np
@@ -94,7 +95,9 @@ class Scheduler:
         room = min(room, self.capacity.step_rows - len(chunks))
         for track in ready:
             if track.pending > 1 and room:
-                stop = min(track.computed + room, self._next_pause(track))
+                # Equal chunks, since a few rows left over would wait on all the weights again.
+                rows = self._next_pause(track) - track.computed
+                stop = track.computed + ceil(rows / ceil(rows / room))
                 chunks.append(Chunk(track, track.computed, stop))
                 room -= stop - track.computed
         return chunks

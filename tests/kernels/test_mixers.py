@@ -146,7 +146,7 @@ def delta_case(random, bucket, spans, keys, values, key_size, value_size):
 def test_gated_delta(target):
     random = Random()
     cases = {
-        "odd": delta_case(random, 64, [(9, 1), (0, 40), (5, 11)], 3, 6, 24, 40),
+        "odd": delta_case(random, 160, [(9, 1), (0, 130), (5, 11)], 3, 6, 24, 40),
         "real": delta_case(random, 8, [(0, 3), (70, 2)], 16, 32, 128, 128),
     }
     compiled = Compiled(cases, target, threads=3)

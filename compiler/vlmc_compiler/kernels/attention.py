@@ -41,7 +41,7 @@ class Attend(Kernel):
         blocks = context.live.ceil_div(rows)
         for item in (k.deal if spec.context == "paged" else k.share)(blocks * spec.keys):
             head, first = item // blocks, item % blocks * rows
-            for start, stop in _runs(context, first, (first + rows).min(context.live)):
+            for start, stop in k.runs(context.sequence, first, (first + rows).min(context.live)):
                 if self.short:
                     # Rows of one sequence each store the earlier ones' keys too: the same bytes.
                     for row in k.range(0, stop):
@@ -62,18 +62,6 @@ class Attend(Kernel):
 
     def query_block(self, k: Emitter, rows: int) -> "QueryBlock":
         return QueryBlock(k, self.isa, self.spec, rows)
-
-
-def _runs(context: Context, first: Value, end: Value) -> Iterator[tuple[Value, Value]]:
-    """The ranges of rows in [first, end) that belong to one sequence."""
-    k = context.k
-    start = k.variable(first)
-    for row in k.range(first, end, carry=[start]):
-        continues = context.sequence((row + 1).min(end - 1)).equals(context.sequence(row))
-        last = continues.select(row + 1, end).equals(end)
-        with k.when(last):
-            yield start.value, row + 1
-        start.set(last.select(row + 1, start.value))
 
 
 class Page(NamedTuple):

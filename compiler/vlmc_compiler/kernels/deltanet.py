@@ -9,9 +9,10 @@ from vlmc_compiler.kernels.layouts import ceil_div
 from vlmc_compiler.kernels.numerics import LOG2_E, activate, exp2, sigmoid, softplus
 from vlmc_compiler.kernels.rows import NormSpec, RowNorm, sum_of_squares, total
 from vlmc_compiler.kernels.tiles import accumulate, column_runs
-from vlmc_compiler.kernels.values import FLOATS, Index, Value
+from vlmc_compiler.kernels.values import FLOATS, LANES, Index, Value
 
 _CHANNEL_BLOCK = 256
+_ROW_BLOCK = 64
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,17 @@ class _Slots:
     def rows(self) -> Iterator[tuple[Value, Value, Value]]:
         """(row, its state slot, whether it starts its sequence)."""
         for row in self.k.range(0, self.live.index(0)):
-            yield row, self.slots.index(self.sequence.index(row)), self.index[row].equals(0)
+            yield row, *self._place(row)
+
+    def runs(self) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """(start, stop, slot, whether they start it) for blocks of one sequence's rows."""
+        k, live = self.k, self.live.index(0)
+        for first in k.range(0, live, _ROW_BLOCK):
+            for start, stop in k.runs(self.sequence.index, first, (first + _ROW_BLOCK).min(live)):
+                yield start, stop, *self._place(start)
+
+    def _place(self, row: Value) -> tuple[Value, Value]:
+        return self.slots.index(self.sequence.index(row)), self.index[row].equals(0)
 
 
 @dataclass(frozen=True)
@@ -99,65 +110,90 @@ class DeltaRule(Kernel):
         x, convolved, decay_rate, decay_bias = (k.binding() for _ in range(4))
         norm = RowNorm(k, self.norm, size)
         state, out = k.binding(), k.binding()
-        query_key, recalled = k.scratch(2 * spec.key_size), k.scratch(size)
+        block = _DeltaBlock(k, spec)
         for head in k.share(spec.values):
             key_head = head // (spec.values // spec.keys)
-            for row, slot, fresh in slots.rows():
+            for start, stop, slot, fresh in slots.runs():
+                rows = stop - start
+                mixed = convolved + start * spec.channels
+                gates = x + (start * spec.row_width + spec.channels)
+                for row in k.range(0, rows):
+                    scalars = gates + (row * spec.row_width + spec.values * size + head)
+                    step = softplus(scalars[spec.values] + decay_bias[head])
+                    block.decay[row] = exp2(step * decay_rate[head] * -LOG2_E)
+                    block.beta[row] = sigmoid(scalars[0])
+                for row in k.range(0, rows):
+                    block.read_row(row, mixed + row * spec.channels, key_head, head)
                 memory = state + (slot * spec.values + head) * (spec.key_size * size)
-                with k.when(fresh):
-                    for at, count in k.chunks(spec.key_size * size):
-                        memory.store(at, k.constant(0, FLOATS), count)
-                mixed = convolved + row * spec.channels
-                for part, factor in enumerate((spec.key_size**-0.5, 1.0)):
-                    source = mixed + (part * spec.keys + key_head) * spec.key_size
-                    self._unit(k, source, query_key + part * spec.key_size, factor)
-                gates = x + (row * spec.row_width + spec.channels)
-                beta, step = (gates[spec.values * (size + part) + head] for part in (0, 1))
-                decay = exp2(softplus(step + decay_bias[head]) * decay_rate[head] * -LOG2_E)
-                value = mixed + (2 * spec.keys * spec.key_size + head * size)
-                self._advance(k, memory, query_key, value, decay, sigmoid(beta), recalled)
-                read = norm.reader(recalled)
-                for at, count in k.chunks(size):
-                    y = read(at, count) * activate(gates.load(head * size + at, count), "silu")
-                    out.store((row * spec.values + head) * size + at, y, count)
+                for run in column_runs(k, self.isa, 2, size):
+                    block.advance(memory, fresh, rows, run)
+                for row in k.range(0, rows):
+                    read = norm.reader(block.values + row * size)
+                    gate = gates + (row * spec.row_width + head * size)
+                    for at, count in k.chunks(size):
+                        y = read(at, count) * activate(gate.load(at, count), "silu")
+                        out.store(((start + row) * spec.values + head) * size + at, y, count)
 
-    def _unit(self, k: Emitter, source: Buffer, out: Buffer, factor: float) -> None:
-        length = (sum_of_squares(k, self.spec.key_size, source.load) + 1e-6).math("sqrt")
-        scale = factor / length
-        for at, count in k.chunks(self.spec.key_size):
-            out.store(at, source.load(at, count) * scale, count)
 
-    def _advance(
-        self,
-        k: Emitter,
-        memory: Buffer,
-        query_key: Buffer,
-        value: Buffer,
-        decay: Value,
-        beta: Value,
-        recalled: Buffer,
+class _DeltaBlock:
+    """One head's inputs for a block of rows. Each value is replaced by what its row recalls."""
+
+    def __init__(self, k: Emitter, spec: DeltaSpec) -> None:
+        self.k, self.spec = k, spec
+        self.query_keys = k.scratch(_ROW_BLOCK * 2 * spec.key_size)
+        self.values = k.scratch(_ROW_BLOCK * spec.value_size)
+        self.decay, self.beta, self.overlap = (k.scratch(_ROW_BLOCK) for _ in range(3))
+
+    def read_row(self, row: Value, mixed: Buffer, key_head: Value, head: Value) -> None:
+        k, spec, depth, size = self.k, self.spec, self.spec.key_size, self.spec.value_size
+        query = self.query_keys + row * (2 * depth)
+        key = query + depth
+        for part, (unit, factor) in enumerate(((query, depth**-0.5), (key, 1.0))):
+            source = mixed + (part * spec.keys + key_head) * depth
+            scale = factor / (sum_of_squares(k, depth, source.load) + 1e-6).math("sqrt")
+            for at, count in k.chunks(depth):
+                unit.store(at, source.load(at, count) * scale, count)
+        self.overlap[row] = total(k, depth, lambda at, n: query.load(at, n) * key.load(at, n))
+        value = mixed + (2 * spec.keys * depth + head * size)
+        for at, count in k.chunks(size):
+            self.values.store(row * size + at, value.load(at, count), count)
+
+    def advance(
+        self, memory: Buffer, fresh: Value, rows: Value, run: list[tuple[Index, int]]
     ) -> None:
+        """Takes some columns of the memory through every row, in a copy that fits in L1."""
+        k, depth, size = self.k, self.spec.key_size, self.spec.value_size
+        width = len(run) * LANES
+        near, places = k.scratch(depth * width), range(0, width, LANES)
+        for channel in k.range(0, depth):
+            for place, (at, count) in zip(places, run, strict=True):
+                stored = memory.load(channel * size + at, count)
+                near.store(channel * width + place, fresh.select(0, stored))
+        for row in k.range(0, rows):
+            self._step(near, width, row, run)
+        for channel in k.range(0, depth):
+            for place, (at, count) in zip(places, run, strict=True):
+                memory.store(channel * size + at, near.load(channel * width + place), count)
+
+    def _step(self, memory: Buffer, width: int, row: Value, run: list[tuple[Index, int]]) -> None:
         """One pass reads the old memory for both query and key; a second one updates it."""
-        depth, size = self.spec.key_size, self.spec.value_size
-        key = query_key + depth
-        overlap = total(k, depth, lambda at, count: query_key.load(at, count) * key.load(at, count))
-
-        def advance(run: list[tuple[Index, int]]) -> None:
-            by_query, by_key = accumulate(
-                k,
-                [[k.constant(0, FLOATS)] * len(run)] * 2,
-                depth,
-                lambda part, channel: query_key[part * depth + channel],
-                lambda channel: [memory.load(channel * size + at, count) for at, count in run],
-            )
-            deltas = []
-            for (at, count), seen, known in zip(run, by_query, by_key, strict=True):
-                deltas.append((value.load(at, count) - known * decay) * beta)
-                recalled.store(at, deltas[-1].fma(overlap, seen * decay), count)
-            for channel in k.range(0, depth):
-                for (at, count), delta in zip(run, deltas, strict=True):
-                    faded = memory.load(channel * size + at, count) * decay
-                    memory.store(channel * size + at, delta.fma(key[channel], faded), count)
-
-        for run in column_runs(k, self.isa, 2, size):
-            advance(run)
+        k, depth, places = self.k, self.spec.key_size, range(0, width, LANES)
+        query_key = self.query_keys + row * (2 * depth)
+        value = self.values + row * self.spec.value_size
+        decay, beta, overlap = self.decay[row], self.beta[row], self.overlap[row]
+        by_query, by_key = accumulate(
+            k,
+            [[k.constant(0, FLOATS)] * len(run)] * 2,
+            depth,
+            lambda part, channel: query_key[part * depth + channel],
+            lambda channel: [memory.load(channel * width + place) for place in places],
+        )
+        deltas = []
+        for (at, count), seen, known in zip(run, by_query, by_key, strict=True):
+            deltas.append((value.load(at, count) - known * decay) * beta)
+            value.store(at, deltas[-1].fma(overlap, seen * decay), count)
+        for channel in k.range(0, depth):
+            key = query_key[depth + channel]
+            for place, delta in zip(places, deltas, strict=True):
+                faded = memory.load(channel * width + place) * decay
+                memory.store(channel * width + place, delta.fma(key, faded))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache
@@ -182,6 +182,18 @@ class Emitter:
             for first in self.range(start, end, size):
                 yield first, size
             start = end
+
+    def runs(
+        self, label: Callable[[Value], Value], first: Value, end: Value
+    ) -> Iterator[tuple[Value, Value]]:
+        """The (start, stop) ranges in [first, end) over which `label` stays the same."""
+        start = self.variable(first)
+        for at in self.range(first, end, carry=[start]):
+            continues = label((at + 1).min(end - 1)).equals(label(at))
+            last = continues.select(at + 1, end).equals(end)
+            with self.when(last):
+                yield start.value, at + 1
+            start.set(last.select(at + 1, start.value))
 
     def share(self, items: Index) -> Iterator[Value]:
         """This workgroup's run of `items` pieces of work. The runs tile [0, items) exactly."""
