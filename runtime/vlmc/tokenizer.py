@@ -1,5 +1,6 @@
 """Text to tokens and back, such that only a template can write a special token."""
 
+import ctypes
 import re
 import secrets
 from collections.abc import Sequence
@@ -18,6 +19,9 @@ class Tokenizer:
 
     def __init__(self, source: str, image_token: int) -> None:
         self._inner = tokenizers.Tokenizer.from_str(source)
+        # Parsing a large vocabulary frees twice what it keeps, and glibc would hold on to that.
+        if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+            trim(0)
         self.placeholder: str = self._inner.id_to_token(image_token)
         added = self._inner.get_added_tokens_decoder()
         if image_token not in added or not added[image_token].special:
