@@ -17,7 +17,7 @@ import models
 import serving
 from contenders import THREADS, LlamaCpp, Transformers, Vlmc, contender
 from machine import Machine
-from support.commands import VLMC
+from support.commands import VLMC, vlmc
 from support.pictures import encoded
 from table import Table, in_turn, medians
 from vlmc.artifact import Artifact
@@ -62,10 +62,8 @@ def text_runs(contenders, length, tokens, rounds=FAST_ROUNDS):
     return in_turn(rounds, **{n: partial(c, "text", length, tokens) for n, c in contenders.items()})
 
 
-def image_runs(contenders, image):
-    results = in_turn(
-        SLOW_ROUNDS, **{n: partial(c, "image", image, 1) for n, c in contenders.items()}
-    )
+def image_runs(contenders, image, rounds=SLOW_ROUNDS):
+    results = in_turn(rounds, **{n: partial(c, "image", image, 1) for n, c in contenders.items()})
     lengths = [runs[0].prompt_tokens for runs in results.values()]
     assert max(lengths) - min(lengths) <= 2, f"the prompts differ: {lengths}"  # line breaks
     return medians(results, "ttft_s"), lengths[0]
@@ -106,14 +104,21 @@ def step_bytes(artifact, context):
     return total
 
 
+def peak_memory(artifact, image):
+    """In MB, of the command: a contender's process also holds this script's imports."""
+    (path := models.HOME / "image.png").write_bytes(image)
+    result = vlmc("bench", artifact, "--image", path, "--runs", 1, "--json")
+    return json.loads(result.stdout)["peak_memory_mb"]
+
+
 def real_size(table, name, label, image, target):
     artifact, machine = models.artifact(name), Machine()
     with ExitStack() as stack:
         ours = stack.enter_context(contender(Vlmc, artifact))
         with contender(Transformers, models.checkpoint(name)) as peer:
-            seconds, length = image_runs({"vlmc": ours, "transformers": peer}, image)
+            seconds, length = image_runs({"vlmc": ours, "transformers": peer}, image, FAST_ROUNDS)
         table.sooner(f"{label}: first token", seconds, target)
-        peak = ours("peak_memory") / 1e6
+        peak = peak_memory(artifact, image)
         weights = Artifact(artifact).manifest.files["weights.safetensors"].size
         allowed = (weights + step_bytes(artifact, length) - step_bytes(artifact, 0)) / 1e6 + 400
         against = f"weights, cache and 400 MB: {allowed:.0f} MB"

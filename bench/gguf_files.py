@@ -2,6 +2,7 @@
 
 import ctypes
 import json
+import logging
 
 import gguf
 import llama_cpp
@@ -42,6 +43,7 @@ def convert(checkpoint, out):
     config = json.loads((checkpoint / "config.json").read_text())
     weights = load_file(checkpoint / "model.safetensors")
     write_text(checkpoint, config["text_config"], weights, out / "f16.gguf")
+    logging.getLogger("llama-cpp-python").setLevel(logging.CRITICAL)
     for name, kind in FILE_TYPES.items():
         settings = llama_cpp.llama_model_quantize_default_params()
         settings.ftype = kind
