@@ -3,6 +3,8 @@
 import json
 import os
 import signal
+import subprocess
+import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from ipaddress import ip_address
@@ -12,6 +14,7 @@ import psutil
 import pytest
 
 import vlmc
+from support.commands import refusal
 from support.pictures import picture, user
 from support.servers import asks, eventually, serving
 from vlmc.cluster.routing import Affinities, affinity_keys
@@ -54,6 +57,29 @@ def test_two_replicas_and_the_death_of_one(zoo):
             server.process.send_signal(signal.SIGTERM)
             assert server.process.wait(60) == 0
         eventually(lambda: not any(is_running(process) for process in family))
+
+
+def test_an_existing_cluster_is_used_and_left_as_it_was(zoo, monkeypatch):
+    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
+    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
+    script = """if True:
+        import sys, ray
+        from vlmc.cluster.runtime import _connect
+
+        _connect(None, 2)
+        print(ray.get_runtime_context().gcs_address, flush=True)
+        sys.stdin.read()
+    """
+    artifact, pipes = zoo.artifact("llava"), dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
+    expected = vlmc.load(artifact).generate([user(IMAGES[0], "What?")], max_tokens=16).text
+    with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as cluster:
+        flags = "--ray-address", cluster.stdout.readline().strip(), "--threads", 1
+        assert "need 3 CPUs" in refusal("serve", artifact, "--port", 0, "--replicas", 3, *flags)
+        for _ in range(2):  # the second start needs the CPUs that the first one held
+            with serving(artifact, "--replicas", 2, *flags) as server:
+                assert server.say(IMAGES[0], "What?") == expected
+                server.process.send_signal(signal.SIGTERM)
+                assert server.process.wait(60) == 0
 
 
 def is_running(process):
