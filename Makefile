@@ -23,7 +23,7 @@ lint: .venv/installed-dev
 	$(BIN)/lint-imports
 
 bench: .venv/installed-bench
-	PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS)
+	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

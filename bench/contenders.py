@@ -1,6 +1,7 @@
 """The three engines behind one interface. Each lives in its own process, loaded and warm."""
 
 import base64
+import gc
 import io
 import multiprocessing
 import time
@@ -161,6 +162,13 @@ def _load(kind, *arguments):
     _loaded = kind(*arguments)
 
 
+def _unload():
+    """llama.cpp's binding fails to free a model once Python is exiting."""
+    global _loaded
+    _loaded = None
+    gc.collect()
+
+
 def _call(method, *arguments):
     return getattr(_loaded, method)(*arguments)
 
@@ -176,3 +184,4 @@ def contender(kind, *arguments):
             return process.submit(_call, method, *arguments).result()
 
         yield call
+        process.submit(_unload).result()
