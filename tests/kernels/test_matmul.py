@@ -74,7 +74,7 @@ def test_real_sizes(precision):
     random = Random()
     cases = {
         "siglip": mlp_case(random, 729, 1152, 4304, "gelu_tanh", gated=False),
-        "qwen": mlp_case(random, 1100, 1280, 3420, "silu", gated=True),
+        "qwen": mlp_case(random, 4096, 1280, 3420, "silu", gated=True),
         "head": linear_case(random, 4, 248320, 128, "rms"),
         "wide": linear_case(random, 4, 128, 18944),
     }
