@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vlmc.device import Device, zero_pages
+from vlmc.device import Device
 from vlmc.errors import VlmcError
 from vlmc.manifest import Tensor
 from vlmc_compiler.iree_compile import compile_module
@@ -42,9 +42,7 @@ def self_test(target: Target, weight_bits: int) -> None:
         module, packed = Path(folder, "module"), Path(folder, "weights")
         compile_module(tracer.link(), target, module)
         write_weights(packed, tracer.requirements.parameters)
-        aligned = zero_pages([packed.stat().st_size], np.uint8)
-        aligned[:] = np.fromfile(packed, np.uint8)
-        device = Device([module.read_bytes()], aligned.data, threads=2)
+        device = Device([module.read_bytes()], np.memmap(packed, mode="r").data, threads=2)
     shared = [device.allocate(tensor.shape, tensor.dtype) for tensor in inputs]
     for (array, _), values in zip(shared, given.values(), strict=True):
         array[...] = values

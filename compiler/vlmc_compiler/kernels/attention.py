@@ -82,7 +82,7 @@ class QueryBlock:
         self.capacity = count = ceil_div(rows * self.group, LANES) * LANES
         tallest = min(isa.tile_rows[0], rows * self.group)
         self.tile_rows = sorted({tallest, self.group % tallest or 1, 1}, reverse=True)
-        self.stride = ceil_div(spec.size, LANES) * LANES
+        self.stride = spec.padded_size
         self.queries, self.mixed = k.scratch(count * self.stride), k.scratch(count * self.stride)
         self.peak, self.mass = k.scratch(count), k.scratch(count * LANES)
         self.visible = k.scratch(2 * count, "i32")

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from typing import Literal
 
 from vlmc_compiler.kernels.emitter import Buffer, Emitter, Kernel
+from vlmc_compiler.kernels.layouts import ceil_div
 from vlmc_compiler.kernels.rows import NormSpec, RowNorm
-from vlmc_compiler.kernels.values import Index, Value
+from vlmc_compiler.kernels.values import LANES, Index, Value
 from vlmc_graphs.batch import PAGE_ROWS
 
 _F16_MAX = 65504.0
@@ -25,6 +26,11 @@ class AttentionSpec:
     context: Literal["paged", "segments", "all"]
     table_width: int = 0
     window: int | None = None
+
+    @property
+    def padded_size(self) -> int:
+        """A head in whole vectors."""
+        return ceil_div(self.size, LANES) * LANES
 
     @property
     def row_width(self) -> int:

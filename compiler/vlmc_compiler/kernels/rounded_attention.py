@@ -54,7 +54,7 @@ class StoreRoundedKeys(StoreKeys):
         spec = self.spec
         context, reader = Context(k, spec), HeadReader(k, spec)
         keys, values = k.binding("i32"), k.binding("i32")
-        stride = ceil_div(spec.size, LANES) * LANES
+        stride = spec.padded_size
         lines, words = k.scratch(PAGE_ROWS * stride), k.scratch(stride // 2, "i32")
         for item in k.share(context.live.ceil_div(PAGE_ROWS) * spec.keys):
             page, head = item // spec.keys, item % spec.keys
