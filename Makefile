@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 ARTIFACT := artifacts/SmolVLM-256M-Instruct
 
-.PHONY: demo test test-large lint bench
+.PHONY: demo test test-quick test-large lint bench
 
 demo: .venv/installed-compile
 	$(BIN)/vlmc compile $(MODEL)
@@ -12,6 +12,9 @@ demo: .venv/installed-compile
 # Two workers share the cores, so torch's threads must not spin while they wait.
 test: .venv/installed-dev .venv/aarch64
 	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q
+
+test-quick: .venv/installed-dev
+	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q -m 'not slow and not large'
 
 test-large: .venv/installed-dev
 	$(BIN)/pytest -m large -s

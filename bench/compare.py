@@ -20,8 +20,8 @@ from machine import Machine
 from support.commands import VLMC, vlmc
 from support.pictures import encoded
 from table import Table, in_turn, medians
-from vlmc.artifact import Artifact
-from vlmc.sampling import log_softmax
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.sampling import log_softmax
 
 SLOW_ROUNDS, FAST_ROUNDS, TOKENS = 3, 9, 64
 SAMPLE = Path("docs/sample.png").read_bytes()

@@ -11,7 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmc import Model, cpu, measure
+from vlmc import Model
+from vlmc.artifact import cpu
+from vlmc.bench import workloads
 
 THREADS = cpu.default_threads()
 
@@ -30,19 +32,19 @@ def from_arrivals(start, arrivals, prompt_tokens):
 
 class Vlmc:
     def __init__(self, artifact, speculate=False):
-        from vlmc.artifact import Artifact
-        from vlmc.engine import Engine
+        from vlmc.artifact.reader import Artifact
+        from vlmc.engine.engine import Engine
 
-        self.engine = Engine(Artifact(artifact), THREADS, speculate=speculate)
+        self.engine = Engine(Artifact(artifact), threads=THREADS, speculate=speculate)
 
     def image(self, image, tokens, budget=None):
-        return self._timing(measure.image_request(self.engine, image, tokens, budget))
+        return self._timing(workloads.image_request(self.engine, image, tokens, budget))
 
     def text(self, length, tokens):
-        return self._timing(measure.text_request(self.engine, length, tokens))
+        return self._timing(workloads.text_request(self.engine, length, tokens))
 
     def logits(self, prompt, continuation):
-        from vlmc.prompt import text_prompt
+        from vlmc.prompt.prepared import text_prompt
         from vlmc_verify.probe import forced_logits
 
         return forced_logits(self.engine, text_prompt(prompt), continuation)
@@ -58,7 +60,7 @@ class Vlmc:
         return [result.token_ids for result in results], sum(steps) / seconds
 
     def peak_memory(self):
-        return measure.peak_memory()
+        return workloads.peak_memory()
 
     def _timing(self, result):
         assert result.usage.cached_tokens == 0
@@ -85,7 +87,7 @@ class LlamaCpp:
         url = "data:image/png;base64," + base64.b64encode(image).decode()
         content = [
             {"type": "image_url", "image_url": {"url": url}},
-            {"type": "text", "text": measure.QUESTION},
+            {"type": "text", "text": workloads.QUESTION},
         ]
         self.model.reset()
         start = time.perf_counter()
@@ -96,7 +98,7 @@ class LlamaCpp:
     def text(self, length, tokens):
         self.model.reset()
         start = time.perf_counter()
-        self.model.eval(measure.filler_tokens(length))
+        self.model.eval(workloads.filler_tokens(length))
         return self._decode(start, tokens)
 
     def logits(self, prompt, continuation):
@@ -140,7 +142,7 @@ class Transformers:
             arrivals.append(time.perf_counter())
             return scores
 
-        content = [{"type": "image"}, {"type": "text", "text": measure.QUESTION}]
+        content = [{"type": "image"}, {"type": "text", "text": workloads.QUESTION}]
         pixels = Image.open(io.BytesIO(image)).convert("RGB")
         inputs = self.reference.inputs([{"role": "user", "content": content}], [pixels], {})
         self.reference.model.generate(

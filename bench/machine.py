@@ -8,8 +8,8 @@ from jax import ShapeDtypeStruct
 
 from contenders import THREADS
 from support.kernels import Compiled
-from vlmc_compiler.kernels.emitter import Kernel
-from vlmc_compiler.kernels.values import LANES, WORDS
+from vlmc_compiler.codegen.emitter import Kernel
+from vlmc_compiler.codegen.values import LANES, WORDS
 from vlmc_compiler.targets import host_target
 from vlmc_graphs import ops
 
@@ -23,7 +23,7 @@ class Read(Kernel):
     name = "read"
 
     def emit(self, k):
-        x, out = k.binding("i32"), k.binding("i32")
+        x, out = k.input("x", "i32"), k.output("y", "i32")
         for block in k.share(_BLOCKS):
             total, start = k.variable(k.constant(0, WORDS)), block * _BLOCK_WORDS
             for at in k.range(start, start + _BLOCK_WORDS, LANES, [total]):
@@ -38,7 +38,7 @@ class Multiply(Kernel):
     form: str
 
     def emit(self, k):
-        x, out, isa = k.binding("i32"), k.binding("i32"), host_target().isa
+        x, out, isa = k.input("x", "i32"), k.output("y", "i32"), host_target().isa
         for block in k.share(_BLOCKS):
             a = x.load(0).to("f32") if self.form == "f32" else x.load(0)
             sums = [k.variable(a + n) for n in range(_sums())]

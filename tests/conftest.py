@@ -10,11 +10,20 @@ from support.specs import SPECS
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--published",
+        type=Path,
+        default=Path(__file__).parents[2] / "shared" / "published",
+        help="a folder with a subfolder of published settings files for each model",
+    )
+
+
 class Zoo:
     """Checkpoints and artifacts, each built once for a whole run and all its workers."""
 
-    def __init__(self, root):
-        self.root, self.modules = root, root / "modules"
+    def __init__(self, root, modules):
+        self.root, self.modules = root, modules
 
     def once(self, name, build):
         path = self.root / name
@@ -25,7 +34,7 @@ class Zoo:
         return path
 
     def checkpoint(self, name):
-        from vlmc.hub import checkpoint_folder
+        from vlmc.artifact.hub import checkpoint_folder
 
         if name == "real":
             return checkpoint_folder(SMOLVLM)
@@ -42,8 +51,8 @@ class Zoo:
         )
 
     def engine(self, name, quant="q8", **options):
-        from vlmc.artifact import Artifact
-        from vlmc.engine import Engine
+        from vlmc.artifact.reader import Artifact
+        from vlmc.engine.engine import Engine
 
         return Engine(Artifact(self.artifact(name, quant)), **options)
 
@@ -59,11 +68,12 @@ def _reference(folder):
 
 
 @pytest.fixture(scope="session")
-def zoo(tmp_path_factory, worker_id):
+def zoo(tmp_path_factory, worker_id, pytestconfig):
     base = tmp_path_factory.getbasetemp()
     root = (base if worker_id == "master" else base.parent) / "zoo"
     root.mkdir(exist_ok=True)
-    return Zoo(root)
+    # Modules are keyed on their content, so they can be kept from run to run.
+    return Zoo(root, pytestconfig.cache.mkdir("modules"))
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -75,9 +85,9 @@ def module_cache(zoo):
 
 
 @pytest.fixture(scope="session")
-def published():
+def published(pytestconfig):
     """Other people's files, which are not part of the repository."""
-    folder = Path(__file__).parents[2] / "shared" / "published"
+    folder = pytestconfig.getoption("published")
     if not folder.is_dir():
-        pytest.skip("the published configs are not beside the checkout")
+        pytest.skip("no folder of published configs; see --published")
     return folder

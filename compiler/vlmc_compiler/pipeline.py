@@ -5,29 +5,28 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Literal
 
 from pydantic import ValidationError
 
-from vlmc import manifest
+from vlmc.artifact import manifest
+from vlmc.artifact.formats import FORMAT_VERSION, dump_manifest, required_features
+from vlmc.artifact.hub import checkpoint_folder, describe_source, model_name
 from vlmc.errors import VlmcError, describe_invalid
-from vlmc.hub import checkpoint_folder
 from vlmc.progress import Progress
-from vlmc_compiler.checkpoint import read_source
-from vlmc_compiler.iree_compile import compile_cached
-from vlmc_compiler.packing import Parameter
-from vlmc_compiler.self_test import self_test
+from vlmc_compiler.checkpoint.chat import read_text_assets
+from vlmc_compiler.checkpoint.hf import read_source
+from vlmc_compiler.codegen.iree import compile_cached
+from vlmc_compiler.codegen.tracing import Tracer, trace_language, trace_vision
+from vlmc_compiler.cpu.self_test import self_test
+from vlmc_compiler.cpu.target import CpuTarget
 from vlmc_compiler.staging import require_replaceable, staged
-from vlmc_compiler.targets import Target, choose_targets, runnable_targets
-from vlmc_compiler.text_assets import read_text_assets
-from vlmc_compiler.tracing import Tracer, trace_language, trace_vision
-from vlmc_compiler.weights_file import stored_bytes, write_weights
-from vlmc_graphs.config import ModelError
+from vlmc_compiler.targets import choose_targets, runnable_targets
+from vlmc_compiler.weights.file import stored_bytes, write_weights
+from vlmc_compiler.weights.pack import Parameter
+from vlmc_compiler.weights.recipe import Quant, QuantRecipe
 from vlmc_graphs.families import read_model
 from vlmc_graphs.model import VisionLanguageModel
-
-Quant = Literal["q8", "q4", "f32"]
-_WEIGHT_BITS = {"q8": 8, "q4": 4, "f32": 32}
+from vlmc_graphs.readers.config import ModelError
 
 
 @dataclass(frozen=True)
@@ -38,7 +37,11 @@ class _Traced:
 
     @property
     def parameters(self) -> dict[str, Parameter]:
-        return {k: v for m in self.modules for k, v in m.requirements.parameters.items()}
+        return {k: v for m in self.modules for k, v in m.calls.parameters.items()}
+
+    @property
+    def matrix_formats(self) -> dict[str, str]:
+        return {name: p.layout.format for name, p in self.parameters.items() if p.layout}
 
 
 def compile_model(
@@ -52,7 +55,7 @@ def compile_model(
 ) -> Path:
     """`model` is a folder or a hub id. Returns the artifact's folder."""
     progress = progress or Progress(quiet=True)
-    name = Path(model).resolve().name if model.rstrip("/").endswith(".") else Path(model).name
+    name = model_name(model)
     output = output or Path("artifacts", name)
     chosen = choose_targets(targets)
     require_replaceable(output)
@@ -75,11 +78,11 @@ def compile_model(
     with staged(output) as staging:
         builds = []
         for target in chosen:
-            if target.emulated_only and target in runnable_targets():
+            if target.needs_self_test and target in runnable_targets():
                 with progress.phase(f"Test the {target.name} kernels on this CPU"):
-                    self_test(target, _WEIGHT_BITS[quant])
+                    self_test(target, quant)
             with progress.phase(f"Trace for {target.name}"):
-                traced = _trace(graphs, recipe, target, _WEIGHT_BITS[quant])
+                traced = _trace(graphs, recipe, target, quant)
             builds.append(_build(traced, target, staging, emit_mlir, module_cache, progress))
         total = sum(map(stored_bytes, traced.parameters.values()))
         with progress.phase("Pack weights", total) as advance:
@@ -88,27 +91,31 @@ def compile_model(
             (staging / manifest.TOKENIZER_FILE).write_text(text.tokenizer, "utf-8")
             (staging / manifest.TEMPLATE_FILE).write_text(text.template, "utf-8")
             described = manifest.Manifest(
-                format=manifest.FORMAT_VERSION,
+                format=FORMAT_VERSION,
+                requires=required_features(traced.language, traced.vision),
                 vlmc_version=version("vlmc"),
                 iree_version=version("iree-base-compiler"),
                 name=name,
                 architecture=source.config.text("model_type"),
+                source=describe_source(model, folder),
                 quant=quant,
                 language=traced.language,
                 vision=traced.vision,
                 text=text.settings,
                 builds=tuple(builds),
+                matrices={manifest.WEIGHTS_FILE: traced.matrix_formats},
                 files={path.name: _describe(path) for path in sorted(staging.iterdir())},
             )
-            (staging / manifest.MANIFEST_FILE).write_text(described.model_dump_json(), "utf-8")
+            (staging / manifest.MANIFEST_FILE).write_text(dump_manifest(described), "utf-8")
     return output
 
 
 def _trace(
-    graphs: VisionLanguageModel, recipe: manifest.ImageRecipe, target: Target, weight_bits: int
+    graphs: VisionLanguageModel, recipe: manifest.ImageRecipe, target: CpuTarget, quant: Quant
 ) -> _Traced:
-    language = Tracer("language", target.isa, weight_bits)
-    vision = Tracer("vision", target.isa, max(weight_bits, 8))
+    formats = QuantRecipe(quant, len(graphs.decoder.layers))
+    language = Tracer("language", target, formats)
+    vision = Tracer("vision", target, formats.for_tower())
     row_width = graphs.decoder.width * len(graphs.tower.features)
     return _Traced(
         trace_language(language, graphs.decoder, row_width),
@@ -119,7 +126,7 @@ def _trace(
 
 def _build(
     traced: _Traced,
-    target: Target,
+    target: CpuTarget,
     staging: Path,
     emit_mlir: Path | None,
     cache: Path | None,
@@ -140,7 +147,12 @@ def _build(
             if compile_cached(linked, target, output, module.name == "language", cache):
                 progress.note(f"{output.name} comes from the module cache")
     return manifest.Build(
-        target=target.name, architecture=target.architecture, features=target.features, **files
+        target=target.name,
+        device=target.device,
+        architecture=target.architecture,
+        features=target.features,
+        weights=manifest.WEIGHTS_FILE,
+        **files,
     )
 
 

@@ -1,6 +1,5 @@
 """Builds a folder beside its destination and moves it into place only when it is whole."""
 
-import ctypes
 import fcntl
 import glob
 import json
@@ -11,10 +10,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from vlmc.artifact.manifest import MANIFEST_FILE
 from vlmc.errors import VlmcError
-from vlmc.manifest import MANIFEST_FILE
-
-_CURRENT_DIRECTORY, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 
 
 @contextmanager
@@ -66,11 +63,7 @@ def _move_into_place(staging: Path, destination: Path) -> None:
     if not destination.exists():
         staging.rename(destination)
         return
-    exchange = getattr(ctypes.CDLL(None), "renameat2", None)
-    paths = _CURRENT_DIRECTORY, bytes(staging), _CURRENT_DIRECTORY, bytes(destination)
-    if exchange and exchange(*paths, _EXCHANGE) == 0:
-        return
-    # Without an atomic exchange, a crash between the renames leaves the old artifact here.
+    # A crash between the renames leaves the old artifact here.
     previous = destination.with_name(f"{destination.name}.previous-{secrets.token_hex(4)}")
     destination.rename(previous)
     try:

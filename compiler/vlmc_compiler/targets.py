@@ -2,23 +2,12 @@
 
 import platform
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-from vlmc import cpu
+from vlmc.artifact import cpu
 from vlmc.errors import VlmcError
-from vlmc_compiler.kernels.isa.arm import Neon, NeonDot
-from vlmc_compiler.kernels.isa.portable import Portable
-from vlmc_compiler.kernels.isa.x86 import Avx2, Avx512, Avx512Vnni, Sse
-
-
-@dataclass(frozen=True)
-class Target:
-    name: str
-    architecture: str
-    features: tuple[str, ...]  # as LLVM spells them
-    isa: Portable
-    emulated_only: bool = False  # never run on real hardware, so `compile` tests it where it can
-
+from vlmc_compiler.cpu.isa.arm import Neon, NeonDot
+from vlmc_compiler.cpu.isa.x86 import Avx2, Avx512, Avx512Vnni, Sse
+from vlmc_compiler.cpu.target import CpuTarget
 
 _V2 = ("cx16", "popcnt", "sse3", "ssse3", "sse4.1", "sse4.2")
 _V3 = (*_V2, "avx", "avx2", "bmi", "bmi2", "f16c", "fma", "lzcnt", "movbe")
@@ -28,27 +17,27 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        Target("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), Avx512Vnni()),
-        Target("x86-64-v4", "x86_64", _V4, Avx512()),
-        Target("x86-64-v3", "x86_64", _V3, Avx2()),
-        Target("x86-64-v2", "x86_64", _V2, Sse()),
-        Target("arm64", "aarch64", ("neon", "dotprod"), NeonDot(), emulated_only=True),
-        Target("arm64-v8.0", "aarch64", ("neon",), Neon(), emulated_only=True),
+        CpuTarget("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), Avx512Vnni()),
+        CpuTarget("x86-64-v4", "x86_64", _V4, Avx512()),
+        CpuTarget("x86-64-v3", "x86_64", _V3, Avx2()),
+        CpuTarget("x86-64-v2", "x86_64", _V2, Sse()),
+        CpuTarget("arm64", "aarch64", ("neon", "dotprod"), NeonDot(), needs_self_test=True),
+        CpuTarget("arm64-v8.0", "aarch64", ("neon",), Neon(), needs_self_test=True),
     )
 }
 
 
-def runnable_targets() -> list[Target]:
+def runnable_targets() -> list[CpuTarget]:
     return [t for t in TARGETS.values() if not cpu.missing(t.architecture, t.features)]
 
 
-def host_target() -> Target:
+def host_target() -> CpuTarget:
     if targets := runnable_targets():
         return targets[0]
     raise VlmcError(f"no target fits this {platform.machine()} CPU (known: {', '.join(TARGETS)})")
 
 
-def choose_targets(names: Sequence[str]) -> list[Target]:
+def choose_targets(names: Sequence[str]) -> list[CpuTarget]:
     """In the runtime's order of preference, however they were named."""
     if unknown := [name for name in names if name not in (*TARGETS, "host", "all")]:
         raise VlmcError(f"no target is named {unknown[0]} (known: host, all, {', '.join(TARGETS)})")

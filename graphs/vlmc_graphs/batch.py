@@ -1,13 +1,16 @@
 """The data that describes a step, and the static shapes of the layers that read it."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from jax import Array
 
 from vlmc_graphs.weights import Norm, Weight
 
 PAGE_ROWS = 64
+
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
+State = tuple[Array, Array]  # a layer's two pools
 
 
 class Rows(NamedTuple):
@@ -35,9 +38,9 @@ class Rotation(NamedTuple):
 class Heads:
     """Attention over rows laid out as [queries | keys | values | output gates]."""
 
-    queries: int
-    keys: int
-    size: int
+    q_heads: int
+    kv_heads: int
+    head_dim: int
     window: int | None = None
     gated: bool = False
     query_norm: Norm | None = None
@@ -48,13 +51,13 @@ class Heads:
 class DeltaHeads:
     """Gated DeltaNet over rows laid out as [queries | keys | values | gates | beta | decay]."""
 
-    keys: int
-    values: int
-    key_size: int
-    value_size: int
-    convolution: Weight  # [taps, channels]
-    decay_rate: Weight  # [values]
-    decay_bias: Weight  # [values]
+    k_heads: int
+    v_heads: int
+    k_dim: int
+    v_dim: int
+    convolution: Weight  # [kernel size, channels]
+    decay_rate: Weight  # [v_heads]
+    decay_bias: Weight  # [v_heads]
     norm: Norm
 
     @property

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jax import Array
 
 from vlmc_graphs import ops
-from vlmc_graphs.batch import Rows
+from vlmc_graphs.batch import Rows, State
 from vlmc_graphs.layers import Mixer
 from vlmc_graphs.rope import Rope
 from vlmc_graphs.weights import Linear, Matrix, Norm
@@ -43,13 +43,13 @@ class Decoder:
         return ops.embed(tokens, live, self.table)
 
     def from_tokens(
-        self, tokens: Array, rows: Rows, wanted: Wanted, states: Sequence[ops.State]
-    ) -> tuple[Array, list[ops.State]]:
+        self, tokens: Array, rows: Rows, wanted: Wanted, states: Sequence[State]
+    ) -> tuple[Array, list[State]]:
         return self.from_embeddings(self.embed(tokens, rows.live), rows, wanted, states)
 
     def from_embeddings(
-        self, embeddings: Array, rows: Rows, wanted: Wanted, states: Sequence[ops.State]
-    ) -> tuple[Array, list[ops.State]]:
+        self, embeddings: Array, rows: Rows, wanted: Wanted, states: Sequence[State]
+    ) -> tuple[Array, list[State]]:
         """Rows wider than the model carry DeepStack features: one more slice after each layer."""
         starts = range(0, embeddings.shape[1], self.width)
         x, *deepstack = (embeddings[:, start : start + self.width] for start in starts)

@@ -7,26 +7,20 @@ from typing import ClassVar, Literal
 from jax import Array
 
 from vlmc_graphs import ops
-from vlmc_graphs.batch import PAGE_ROWS, DeltaHeads, Heads, Rotation, Rows
+from vlmc_graphs.batch import PAGE_ROWS, Activation, DeltaHeads, Heads, Rotation, Rows, State
 from vlmc_graphs.weights import Linear, Matrix, Norm
 
 Shapes = dict[str, tuple[int, ...]]
 
 
 class Mixer(ABC):
-    """The part of a decoder layer that looks across rows, and therefore keeps state."""
+    """The part of a decoder layer that looks across rows, and therefore keeps state.
+
+    Padding rows must reach neither its state nor a live row's result.
+    """
 
     # Paged state grows by pages and can be cut at any row; recurrent state is one slot.
     storage: ClassVar[Literal["paged", "recurrent"]]
-    # Padding rows are either hidden from live rows by the mask, or never visited.
-    padding: ClassVar[Literal["masked", "skipped"]]
-
-    def __init_subclass__(cls) -> None:
-        for statement in ("storage", "padding"):
-            if statement not in vars(cls):
-                raise TypeError(f"layer kind {cls.__name__} must state its {statement}")
-        if cls.storage == "recurrent" and cls.padding != "skipped":
-            raise TypeError(f"{cls.__name__}: recurrent state absorbs padding unless it is skipped")
 
     @abstractmethod
     def state_shapes(self) -> Shapes:
@@ -34,14 +28,13 @@ class Mixer(ABC):
 
     @abstractmethod
     def __call__(
-        self, x: Array, rows: Rows, rotation: Rotation, state: ops.State
-    ) -> tuple[Array, ops.State]: ...
+        self, x: Array, rows: Rows, rotation: Rotation, state: State
+    ) -> tuple[Array, State]: ...
 
 
 @dataclass(frozen=True)
 class Attention(Mixer):
     storage = "paged"
-    padding = "masked"
 
     norm: Norm
     project: Linear
@@ -49,12 +42,12 @@ class Attention(Mixer):
     out: Linear
 
     def state_shapes(self) -> Shapes:
-        count, size = self.heads.keys, self.heads.size
+        count, size = self.heads.kv_heads, self.heads.head_dim
         return {"keys": (count, size, PAGE_ROWS), "values": (count, PAGE_ROWS, size)}
 
     def __call__(
-        self, x: Array, rows: Rows, rotation: Rotation, state: ops.State
-    ) -> tuple[Array, ops.State]:
+        self, x: Array, rows: Rows, rotation: Rotation, state: State
+    ) -> tuple[Array, State]:
         projected = ops.linear(x, rows.live, self.project, norm=self.norm)
         mixed, state = ops.paged_attention(projected, rows, self.heads, rotation, state)
         return ops.linear(mixed, rows.live, self.out, residual=x), state
@@ -70,7 +63,6 @@ class Attention(Mixer):
 @dataclass(frozen=True)
 class DeltaNet(Mixer):
     storage = "recurrent"
-    padding = "skipped"
 
     norm: Norm
     project: Linear
@@ -81,12 +73,12 @@ class DeltaNet(Mixer):
         heads = self.heads
         return {
             "convolution": (heads.convolution.shape[0] - 1, heads.channels),
-            "memory": (heads.values, heads.key_size, heads.value_size),
+            "memory": (heads.v_heads, heads.k_dim, heads.v_dim),
         }
 
     def __call__(
-        self, x: Array, rows: Rows, rotation: Rotation, state: ops.State
-    ) -> tuple[Array, ops.State]:
+        self, x: Array, rows: Rows, rotation: Rotation, state: State
+    ) -> tuple[Array, State]:
         projected = ops.linear(x, rows.live, self.project, norm=self.norm)
         mixed, state = ops.gated_delta(projected, rows, self.heads, state)
         return ops.linear(mixed, rows.live, self.out, residual=x), state
@@ -96,7 +88,7 @@ class DeltaNet(Mixer):
 class FeedForward:
     norm: Norm
     up: Linear
-    activation: ops.Activation
+    activation: Activation
     down: Linear
 
     def __call__(self, x: Array, live: Array) -> Array:

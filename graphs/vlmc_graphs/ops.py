@@ -3,22 +3,17 @@
 Every op takes the count of live rows. What it returns for the other rows is unspecified.
 """
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
-from functools import partial, wraps
-from typing import Literal, ParamSpec, TypeVar
+from collections.abc import Callable
+from functools import partial
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from vlmc_graphs.batch import PAGE_ROWS, DeltaHeads, Heads, Rotation, Rows
+from vlmc_graphs.batch import PAGE_ROWS, Activation, DeltaHeads, Heads, Rotation, Rows, State
+from vlmc_graphs.lowering import op
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
-
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
-State = tuple[Array, Array]
 
 _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "silu": jax.nn.silu,
@@ -26,46 +21,24 @@ _ACTIVATIONS: dict[Activation, Callable[[Array], Array]] = {
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
     "quick_gelu": lambda x: x * jax.nn.sigmoid(1.702 * x),
 }
-_lowering: ContextVar[object] = ContextVar("lowering", default=None)
-P = ParamSpec("P")
-T = TypeVar("T")
 
 
-@contextmanager
-def lowered_by(lowering: object) -> Iterator[None]:
-    """While tracing, call the method of `lowering` that has an op's name in place of the op."""
-    token = _lowering.set(lowering)
-    try:
-        yield
-    finally:
-        _lowering.reset(token)
-
-
-def _op(meaning: Callable[P, T]) -> Callable[P, T]:
-    @wraps(meaning)
-    def call(*args: P.args, **kwargs: P.kwargs) -> T:
-        chosen: Callable[P, T] = getattr(_lowering.get(), meaning.__name__, meaning)
-        return chosen(*args, **kwargs)
-
-    return call
-
-
-@_op
+@op
 def value(weight: Weight) -> Array:
     return jnp.asarray(weight.load().astype(np.float32))
 
 
-@_op
+@op
 def embed(tokens: Array, live: Array, table: Matrix) -> Array:
     return value(table)[tokens]
 
 
-@_op
+@op
 def normalize(x: Array, live: Array, norm: Norm) -> Array:
     return _normalize(x, norm)
 
 
-@_op
+@op
 def linear(
     x: Array,
     live: Array,
@@ -80,7 +53,7 @@ def linear(
     return y if residual is None else y + residual
 
 
-@_op
+@op
 def mlp(
     x: Array,
     live: Array,
@@ -95,7 +68,7 @@ def mlp(
     return linear(hidden, live, down, residual=residual)
 
 
-@_op
+@op
 def segment_attention(
     x: Array, live: Array, heads: Heads, rotation: Rotation | None, segments: Array | None
 ) -> Array:
@@ -109,7 +82,7 @@ def segment_attention(
     return _attend(x, heads, q, k, v, visible)
 
 
-@_op
+@op
 def paged_attention(
     x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
 ) -> tuple[Array, State]:
@@ -126,24 +99,24 @@ def paged_attention(
     keys = keys.at[page, :, :, line].set(k, mode="drop")
     values = values.at[page, :, line].set(v, mode="drop")
 
-    k = keys[pages].transpose(0, 1, 4, 2, 3).reshape(len(x), -1, heads.keys, heads.size)
+    k = keys[pages].transpose(0, 1, 4, 2, 3).reshape(len(x), -1, heads.kv_heads, heads.head_dim)
     v = values[pages].transpose(0, 1, 3, 2, 4).reshape(k.shape)
     at = jnp.arange(k.shape[1])
     visible = (at <= index) & (at > index - (heads.window or k.shape[1]))
     return _attend(x, heads, q, k, v, visible), (keys, values)
 
 
-@_op
+@op
 def gated_delta(x: Array, rows: Rows, heads: DeltaHeads, state: State) -> tuple[Array, State]:
-    """The state is [slots, taps - 1, channels] and [slots, heads, key size, value size].
+    """The state is [slots, kernel size - 1, channels] and [slots, heads, key size, value size].
 
     A row at cache index 0 starts from zeros, so that a slot needs no clearing.
     """
-    key_width, value_width = heads.keys * heads.key_size, heads.values * heads.value_size
-    cuts = np.cumsum([heads.channels, value_width, heads.values])
+    key_width, value_width = heads.k_heads * heads.k_dim, heads.v_heads * heads.v_dim
+    cuts = np.cumsum([heads.channels, value_width, heads.v_heads])
 
     def unit(vectors: Array) -> Array:
-        vectors = vectors.reshape(heads.keys, -1).repeat(heads.values // heads.keys, axis=0)
+        vectors = vectors.reshape(heads.k_heads, -1).repeat(heads.v_heads // heads.k_heads, axis=0)
         return vectors * jax.lax.rsqrt((vectors**2).sum(-1, keepdims=True) + 1e-6)
 
     def advance(state: State, row: Array) -> tuple[State, Array]:
@@ -153,7 +126,7 @@ def gated_delta(x: Array, rows: Rows, heads: DeltaHeads, state: State) -> tuple[
         recent = jnp.concatenate([recent, mixed[None]])
         mixed = jax.nn.silu((recent * value(heads.convolution)).sum(0))
         q, k, v = jnp.split(mixed, [key_width, 2 * key_width])
-        q, k, v = unit(q) * heads.key_size**-0.5, unit(k), v.reshape(heads.values, -1)
+        q, k, v = unit(q) * heads.k_dim**-0.5, unit(k), v.reshape(heads.v_heads, -1)
         decay = value(heads.decay_rate) * jax.nn.softplus(decay + value(heads.decay_bias))
         memory = memory * jnp.exp(-decay)[:, None, None]
         delta = (v - jnp.einsum("hk,hkv->hv", k, memory)) * jax.nn.sigmoid(beta)[:, None]
@@ -170,7 +143,7 @@ def gated_delta(x: Array, rows: Rows, heads: DeltaHeads, state: State) -> tuple[
     return y, state
 
 
-@_op
+@op
 def experts(
     x: Array,
     live: Array,
@@ -216,15 +189,15 @@ def _split_heads(x: Array, heads: Heads, rotation: Rotation | None) -> tuple[Arr
         a, b, rest = jnp.split(part, [cos.shape[-1], 2 * cos.shape[-1]], axis=-1)
         return jnp.concatenate([a * cos - b * sin, b * cos + a * sin, rest], axis=-1)
 
-    cuts = np.cumsum([heads.queries, heads.keys, heads.keys])
-    q, k, v, _ = jnp.split(x.reshape(len(x), -1, heads.size), cuts, axis=1)
+    cuts = np.cumsum([heads.q_heads, heads.kv_heads, heads.kv_heads])
+    q, k, v, _ = jnp.split(x.reshape(len(x), -1, heads.head_dim), cuts, axis=1)
     return rotate(_normalize(q, heads.query_norm)), rotate(_normalize(k, heads.key_norm)), v
 
 
 def _attend(x: Array, heads: Heads, q: Array, k: Array, v: Array, visible: Array) -> Array:
     """q is [rows, heads, size]; k and v are [rows, context, key heads, size]."""
     k, v = (jnp.where(visible[:, :, None, None], part, 0).astype(q.dtype) for part in (k, v))
-    q = q.reshape(len(x), heads.keys, -1, heads.size) * heads.size**-0.5
+    q = q.reshape(len(x), heads.kv_heads, -1, heads.head_dim) * heads.head_dim**-0.5
     scores = jnp.einsum("rhgd,rchd->rhgc", q, k)
     weights = jax.nn.softmax(scores, where=visible[:, None, None])
     y = jnp.einsum("rhgc,rchd->rhgd", weights, v).reshape(len(x), -1)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from jax import Array
 
 from vlmc_graphs import ops
-from vlmc_graphs.batch import Rotation
+from vlmc_graphs.batch import Activation, Rotation
 from vlmc_graphs.layers import Attention, FeedForward
 from vlmc_graphs.rope import Rope
 from vlmc_graphs.weights import Linear, Norm, Weight
@@ -26,7 +26,7 @@ class Stage(NamedTuple):
     name: str
     inputs: Sequence[str]
     run: Callable[[Named], Named]
-    tolerates_rounding: bool = False
+    int8_activations: bool = False
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Projector:
     """Merges adjacent patches into one row and maps it to the decoder's width."""
 
     first: Linear
-    activation: ops.Activation | None = None
+    activation: Activation | None = None
     second: Linear | None = None
     patch_norms: Sequence[Norm] = ()
     merged_norm: Norm | None = None
@@ -85,7 +85,7 @@ class Tower:
         stages = [Stage("embed", ["live", "patches", *taps, *coordinates], self._embed)]
         for depth, block in enumerate(self.blocks):
             inputs = [*rows, *rotation, *(["windows"] if block.windowed else [])]
-            stages.append(Stage(f"block{depth}", inputs, block, tolerates_rounding=True))
+            stages.append(Stage(f"block{depth}", inputs, block, int8_activations=True))
             if depth in self.deepstack:
                 name = f"deepstack{depth}"
                 stages.append(Stage(name, rows, partial(self.deepstack[depth], name)))

@@ -6,6 +6,7 @@ import signal
 import subprocess
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -19,11 +20,11 @@ from support.fuzzing import SEEDED, damaged
 from support.hub import local_hub
 from support.models import assert_same_model
 from vlmc import VlmcError
-from vlmc_compiler.checkpoint import read_source
+from vlmc_compiler.checkpoint.hf import read_source
 from vlmc_compiler.pipeline import compile_model
-from vlmc_graphs.config import Config, ModelError
 from vlmc_graphs.families import read_model
-from vlmc_graphs.model import Source
+from vlmc_graphs.readers.config import Config, ModelError
+from vlmc_graphs.readers.source import Source
 
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 NORM = "language_model.model.norm.weight"
@@ -231,7 +232,11 @@ def test_an_interrupted_compile_harms_nothing(zoo, folder, tmp_path, sent):
     artifact = shutil.copytree(zoo.artifact("llava", "f32"), tmp_path / "out" / "artifact")
     before = contents(artifact)
     command = [VLMC, "compile", folder, "-o", artifact, "--module-cache", tmp_path / "empty"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+    # A shell's background job ignores SIGINT, and its children would inherit that.
+    heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
+    with subprocess.Popen(
+        command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_sigint
+    ) as process:
         assert any(line.startswith("Trace") for line in process.stderr)
         process.send_signal(sent)
         assert "Traceback" not in process.stderr.read()
@@ -242,6 +247,7 @@ def test_an_interrupted_compile_harms_nothing(zoo, folder, tmp_path, sent):
     assert list(artifact.parent.iterdir()) == [artifact] and contents(artifact) == expected
 
 
+@pytest.mark.slow
 def test_builds_are_reproducible_and_a_fine_tune_reuses_the_modules(zoo, folder, tmp_path):
     cache, mlir = ("--module-cache", tmp_path / "cache"), tmp_path / "mlir"
     fresh = vlmc("compile", folder, "-o", tmp_path / "a", "--emit-mlir", mlir, *cache)

@@ -175,4 +175,11 @@ def test_run_starts_without_the_slow_imports(zoo, image, monkeypatch):
     listing = vlmc("run", zoo.artifact("qwen3_5"), "--image", image, "--max-tokens", 1).stderr
     imported = {line.rpartition("|")[2].strip() for line in listing.splitlines()}
     assert "numpy" in imported
-    assert not imported & {"fastapi", "huggingface_hub", "jax", "llguidance", "ml_dtypes", "torch"}
+    assert not imported & {
+        "starlette",
+        "huggingface_hub",
+        "jax",
+        "llguidance",
+        "ml_dtypes",
+        "torch",
+    }

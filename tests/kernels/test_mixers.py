@@ -31,15 +31,17 @@ def batch(random, bucket, spans, pages_each=4):
     )
 
 
-def paged_case(random, bucket, spans, heads, pairs, dtype):
-    rows = batch(random, bucket, spans)
-    keys = random.floats(rows.pages.size, heads.keys, heads.size, PAGE_ROWS).astype(dtype)
-    values = random.floats(rows.pages.size, heads.keys, PAGE_ROWS, heads.size).astype(dtype)
+def paged_case(random, bucket, spans, heads, pairs, dtype, pages_each=4):
+    rows = batch(random, bucket, spans, pages_each)
+    keys = random.floats(rows.pages.size, heads.kv_heads, heads.head_dim, PAGE_ROWS).astype(dtype)
+    values = random.floats(rows.pages.size, heads.kv_heads, PAGE_ROWS, heads.head_dim).astype(dtype)
     for pages, (start, _) in zip(rows.pages, spans, strict=True):
         for index in range(start, len(pages) * PAGE_ROWS):  # what an earlier owner left behind
             page, line = pages[index // PAGE_ROWS], index % PAGE_ROWS
             keys[page, :, :, line] = values[page, :, line] = np.nan
-    x = random.floats(bucket, (heads.queries * (1 + heads.gated) + 2 * heads.keys) * heads.size)
+    x = random.floats(
+        bucket, (heads.q_heads * (2 if heads.gated else 1) + 2 * heads.kv_heads) * heads.head_dim
+    )
     x[rows.live[0] :] = np.nan
 
     def function(x, rows, turn, state):
@@ -72,6 +74,17 @@ def test_paged_attention(target):
         check_stateful(compiled, name, 1e-3, 1e-3)  # a key may round to the neighbouring f16
 
 
+def test_paged_attention_at_the_default_context():
+    random, heads = Random(), Heads(4, 2, 64)
+    cases = {
+        "decode": paged_case(random, 4, [(32767, 1), (9000, 2)], heads, 32, np.float32, 512),
+        "prefill": paged_case(random, 8, [(32700, 7)], heads, 32, np.float32, 512),
+    }
+    compiled = Compiled(cases, host_target())
+    for name in cases:
+        check_stateful(compiled, name, 2e-5, 1e-6)
+
+
 def segment_case(random, rows, heads, pairs, bounds=None):
     segments = np.zeros((rows, 2), np.int32)
     for start, stop in zip(bounds or (), (bounds or ())[1:], strict=False):
@@ -82,7 +95,7 @@ def segment_case(random, rows, heads, pairs, bounds=None):
             x, count, heads, turn if pairs else None, segments if bounds else None
         )
 
-    x = random.floats(rows, 3 * heads.queries * heads.size, scale=1.5)
+    x = random.floats(rows, 3 * heads.q_heads * heads.head_dim, scale=1.5)
     count = bounds[-1] if bounds else rows
     x[count:] = np.nan
     return function, (x, live(count), rotation(random, rows, pairs or 1), segments)
@@ -101,7 +114,7 @@ def test_segment_attention(target, bits, rounds, tolerance):
         assert_rows_close(compiled.run(name)[:count], compiled.meaning(name)[:count], tolerance)
 
 
-def test_rounded_attention_neither_overflows_nor_loses_faint_pages():
+def test_int16_attention_neither_overflows_nor_loses_faint_pages():
     function, (x, *rest) = segment_case(Random(), 4096, Heads(1, 1, 64), 0)
     largest = np.full_like(x, 1e3)  # every product and every weight is at its limit
     sink = np.zeros_like(x)  # one key scores 10 above the others, which together hold a sixth
@@ -122,20 +135,20 @@ def test_attention_drops_no_row_of_a_large_image():
     assert_rows_close(compiled.run("large"), expected, 2e-5)
 
 
-def delta_case(random, bucket, spans, keys, values, key_size, value_size):
-    channels = 2 * keys * key_size + values * value_size
+def delta_case(random, bucket, spans, keys, values, k_dim, v_dim):
+    channels = 2 * keys * k_dim + values * v_dim
     rates = random.weight(values, scale=0.05, around=0.2)
     heads = DeltaHeads(
-        *(keys, values, key_size, value_size),
+        *(keys, values, k_dim, v_dim),
         *(random.weight(4, channels), rates, random.weight(values, scale=4)),
-        random.norm("rms", value_size),
+        random.norm("rms", v_dim),
     )
     rows = batch(random, bucket, spans)
-    x = random.floats(bucket, channels + values * (value_size + 2))
+    x = random.floats(bucket, channels + values * (v_dim + 2))
     x[rows.live[0] :] = np.nan
     state = (
         random.floats(len(spans), 3, channels),
-        random.floats(len(spans), values, key_size, value_size),
+        random.floats(len(spans), values, k_dim, v_dim),
     )
     for part in state:
         part[rows.slots[[start == 0 for start, _ in spans]]] = np.nan  # a slot's last owner's

@@ -7,13 +7,14 @@ import pytest
 
 from support.kernels import Random
 from vlmc import VlmcError
-from vlmc.manifest import Tensor
-from vlmc_compiler import iree_compile, lowering
-from vlmc_compiler.kernels import emitter, tiles
+from vlmc.artifact.manifest import Tensor
+from vlmc_compiler.codegen import calls, emitter, iree
+from vlmc_compiler.codegen.tracing import Tracer
+from vlmc_compiler.cpu.kernels import tiles
+from vlmc_compiler.cpu.self_test import self_test
 from vlmc_compiler.pipeline import compile_model
-from vlmc_compiler.self_test import self_test
 from vlmc_compiler.targets import TARGETS, host_target
-from vlmc_compiler.tracing import Tracer
+from vlmc_compiler.weights.recipe import QuantRecipe
 from vlmc_graphs import ops
 
 INSTRUCTIONS = {
@@ -29,28 +30,28 @@ INSTRUCTIONS = {
 @pytest.mark.parametrize("name", TARGETS)
 def test_it_compiles_to_the_intended_instruction(tmp_path, monkeypatch, name):
     dump = f"--iree-hal-dump-executable-intermediates-to={tmp_path}"
-    monkeypatch.setattr(iree_compile, "_FLAGS", (*iree_compile._FLAGS, dump))
-    tracer, layer = Tracer("test", TARGETS[name].isa, 8), Random().linear(64, 64)
+    monkeypatch.setattr(iree, "_FLAGS", (*iree._FLAGS, dump))
+    tracer, layer = Tracer("test", TARGETS[name], QuantRecipe("q8")), Random().linear(64, 64)
     inputs = [
         Tensor(name="x", dtype="float32", shape=(8, 64)),
         Tensor(name="n", dtype="int32", shape=(1,)),
     ]
     tracer.trace("f", lambda given: {"y": ops.linear(given["x"], given["n"], layer)}, inputs)
-    iree_compile.compile_module(tracer.link(), TARGETS[name], tmp_path / "module")
+    iree.compile_module(tracer.link(), TARGETS[name], tmp_path / "module")
     assert re.search(INSTRUCTIONS[name], "".join(path.read_text() for path in tmp_path.glob("*.s")))
 
 
-@pytest.mark.parametrize("bits", [4, 8, 32])
-def test_the_self_test_passes(bits):
-    self_test(host_target(), bits)
+@pytest.mark.parametrize("quant", ["q4", "q8", "f32"])
+def test_the_self_test_passes(quant):
+    self_test(host_target(), quant)
 
 
 def test_compile_catches_a_wrong_dot_product_on_new_hardware(zoo, tmp_path, monkeypatch):
     host = host_target()
-    monkeypatch.setitem(TARGETS, host.name, replace(host, emulated_only=True))
+    monkeypatch.setitem(TARGETS, host.name, replace(host, needs_self_test=True))
     shifted_sum = tiles._shifted_sum
     monkeypatch.setattr(tiles, "_shifted_sum", lambda high, n, low: shifted_sum(high, n + 1, low))
-    monkeypatch.setattr(lowering, "generate", emitter.generate.__wrapped__)
+    monkeypatch.setattr(calls, "generate", emitter.generate.__wrapped__)
     with pytest.raises(VlmcError, match="kernels are off by"):
         compile_model(str(zoo.checkpoint("llava_1_5")), tmp_path / "artifact")
     assert not any(tmp_path.iterdir())

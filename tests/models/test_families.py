@@ -5,9 +5,9 @@ import pytest
 
 from support.pictures import picture, user
 from support.specs import SPECS
-from vlmc.executor import Run
-from vlmc.messages import read_messages
-from vlmc.prompt import text_prompt
+from vlmc.backend.language import SequenceInput
+from vlmc.prompt.messages import read_messages
+from vlmc.prompt.prepared import text_prompt
 from vlmc_graphs.families import FAMILIES
 from vlmc_verify import probe
 from vlmc_verify.report import Report
@@ -48,17 +48,23 @@ def random_text(length):
 
 def logits_and_state(engine, prompt, chunk, as_embeddings=lambda step: False):
     executor, length = engine.executor, len(prompt.tokens)
-    with probe.fresh_track(engine, length) as track:
+    with probe.fresh_sequence(engine, length) as sequence:
         for pool in executor.pools["paged"]:
-            pool[track.pages] = 0
+            pool.array[sequence.pages] = 0
         for step, start in enumerate(range(0, length, chunk)):
             tokens = prompt.tokens[start : start + chunk]
             embedded = [(0, executor.embed(tokens))] if as_embeddings(step) else []
             positions = prompt.positions_of(start, start + len(tokens))
-            run = Run(tokens, start, positions, track.pages, track.slot, 1, embedded)
-            logits = executor.step([run])
-        state = [pool[track.pages] for pool in executor.pools["paged"]]
-        return [logits, *state, *(pool[track.slot].copy() for pool in executor.pools["recurrent"])]
+            rows = SequenceInput(
+                tokens, start, positions, sequence.pages, sequence.slot, 1, embedded
+            )
+            logits = executor.step([rows])
+        state = [pool.array[sequence.pages] for pool in executor.pools["paged"]]
+        return [
+            logits,
+            *state,
+            *(pool.array[sequence.slot].copy() for pool in executor.pools["recurrent"]),
+        ]
 
 
 @pytest.mark.parametrize("quant", ["f32", "q8"])

@@ -1,6 +1,5 @@
 """Faults that other engines shipped. Each is planted here, and must be caught."""
 
-import json
 import shutil
 from dataclasses import replace
 
@@ -8,20 +7,21 @@ import numpy as np
 import pytest
 
 import vlmc
+from support.manifests import restate
 from support.pictures import picture, user
-from vlmc.artifact import Artifact
-from vlmc.engine import Engine
-from vlmc.executor import LanguageExecutor
+from vlmc.artifact.reader import Artifact
+from vlmc.backend.language import LanguageExecutor
+from vlmc.engine.engine import Engine
 from vlmc.images import patches
-from vlmc.messages import read_messages
-from vlmc.prompt import PreparedPrompt
-from vlmc_compiler.kernels import emitter
+from vlmc.prompt.messages import read_messages
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc_compiler.codegen import calls, emitter
 from vlmc_compiler.pipeline import compile_model
-from vlmc_graphs import ops, rope
-from vlmc_graphs.layers import Mixer
+from vlmc_graphs import rope
 from vlmc_graphs.readers import qwen_tower
-from vlmc_graphs.weights import Linear, Tensors
-from vlmc_verify import probe
+from vlmc_graphs.readers.tensors import Tensors
+from vlmc_graphs.weights import Linear
+from vlmc_verify import probe, stages
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
 
@@ -34,7 +34,10 @@ def first_difference(zoo, name, engine, messages=IMAGE):
 
 
 def rebuilt(zoo, name, tmp_path, quant="f32"):
-    return Engine(Artifact(compile_model(str(zoo.checkpoint(name)), tmp_path / "faulty", quant)))
+    model = str(zoo.checkpoint(name))
+    return Engine(
+        Artifact(compile_model(model, tmp_path / "faulty", quant, module_cache=zoo.modules))
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,40 +118,30 @@ def test_a_delta_that_outlives_its_request(zoo, monkeypatch, planted):
 
 
 def test_padding_absorbed_by_recurrent_state(zoo, monkeypatch):
-    engine, set_tokens = zoo.engine("qwen3_5", "f32"), LanguageExecutor._set_tokens
+    engine, token_inputs = zoo.engine("qwen3_5", "f32"), LanguageExecutor._token_inputs
 
-    def padded(self, entry, tokens):
-        set_tokens(self, entry, tokens)
-        entry.inputs["live"][0] = len(entry.inputs["tokens"])
+    def padded(self, tokens):
+        return token_inputs(self, tokens) | {"live": np.array([self._bucket(len(tokens)).rows])}
 
-    monkeypatch.setattr(LanguageExecutor, "_set_tokens", padded)
+    monkeypatch.setattr(LanguageExecutor, "_token_inputs", padded)
     assert not compare(engine, zoo.reference("qwen3_5"), TEXT)["chunked prefill"].passed
 
 
-def test_a_layer_kind_must_state_how_it_treats_padding():
-    with pytest.raises(TypeError, match="must state its padding"):
-        type("Silent", (Mixer,), {"storage": "recurrent"})
-    with pytest.raises(TypeError, match="absorbs padding"):
-        type("Masked", (Mixer,), {"storage": "recurrent", "padding": "masked"})
-
-
-def test_a_work_split_that_drops_rows_above_some_size(monkeypatch):
-    from support.kernels import Compiled, Random, assert_rows_close, live
-    from vlmc_compiler import lowering
-    from vlmc_compiler.targets import host_target
-
-    share, random = emitter.Emitter.share, Random()
+def test_a_work_split_that_drops_rows_shows_only_on_a_large_image(zoo, tmp_path, monkeypatch):
+    share = emitter.Emitter.share
     monkeypatch.setattr(
-        emitter.Emitter, "share", lambda k, items: share(k, k.index(items).min(700))
+        emitter.Emitter, "share", lambda k, items: share(k, k.index(items).min(300))
     )
-    monkeypatch.setattr(lowering, "generate", emitter.generate.__wrapped__)
-    norm, x = random.norm("rms", 64), random.floats(729, 64)
-    case = (lambda x, count: ops.normalize(x, count, norm), (x, live(729)))
-    compiled = Compiled({"rows": case}, host_target())
-    actual, expected = compiled.run("rows"), compiled.meaning("rows")
-    assert_rows_close(actual[:700], expected[:700], 1e-5)
-    with pytest.raises(AssertionError, match="row 7"):
-        assert_rows_close(actual, expected, 1e-5)
+    monkeypatch.setattr(calls, "generate", emitter.generate.__wrapped__)
+    engine = rebuilt(zoo, "qwen2_vl", tmp_path)
+    assert first_difference(zoo, "qwen2_vl", engine) is None
+
+    large = picture(420, 420)
+    conversation = read_messages([user(large)])
+    prompt = engine.prompts.from_chat(conversation)
+    probe.encode_images(engine, prompt)
+    expected = zoo.reference("qwen2_vl").run(conversation.messages, [large], {}, 1).image_rows
+    assert not stages.embeddings(prompt.images[0].features, expected, stages.BARS["f32"]).passed
 
 
 @pytest.mark.parametrize(("name", "wrong"), [("qwen3_vl", "centres"), ("paddleocr_vl", "corners")])
@@ -163,11 +156,11 @@ def test_two_images_fused_as_frames(zoo, monkeypatch):
     """Frames of one clip go through the patch convolution together."""
     from PIL import Image
 
-    from vlmc import encoder
+    from vlmc.engine import image_encoder
 
     engine, images = zoo.engine("qwen2_vl"), [picture(112, 84, seed) for seed in (3, 4)]
     fused = Image.blend(*images, 0.5)
-    monkeypatch.setattr(encoder, "tower_inputs", lambda r, _: patches.tower_inputs(r, fused))
+    monkeypatch.setattr(image_encoder, "tower_inputs", lambda r, _: patches.tower_inputs(r, fused))
     assert first_difference(zoo, "qwen2_vl", engine, [user(*images, "?")]) == "image embeddings"
 
 
@@ -183,13 +176,11 @@ def test_the_turn_ends_at_a_token_that_only_the_tokenizer_names(zoo, tmp_path):
 
     def finish_reason(artifact):
         stream = vlmc.load(artifact).stream(TEXT, max_tokens=3)
-        stream._job._constraint = Says()
+        stream._request._constraint = Says()
         return stream.result.finish_reason
 
     assert finish_reason(zoo.artifact("qwen3_5")) == "stop"
     faulty = shutil.copytree(zoo.artifact("qwen3_5"), tmp_path / "faulty")
-    manifest = json.loads((faulty / "manifest.json").read_text())
-    assert manifest["text"]["stop_tokens"] == [config_end, end_of_turn]
-    manifest["text"]["stop_tokens"] = [config_end]
-    (faulty / "manifest.json").write_text(json.dumps(manifest))
+    assert Artifact(faulty).manifest.text.stop_tokens == (config_end, end_of_turn)
+    restate(faulty, lambda m: m["text"].update(stop_tokens=[config_end]), reseal=True)
     assert finish_reason(faulty) == "length"

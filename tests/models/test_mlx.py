@@ -12,9 +12,9 @@ from safetensors.numpy import load_file, save_file
 from support.models import assert_same_model
 from support.pictures import picture, user
 from vlmc import VlmcError
-from vlmc.artifact import Artifact
-from vlmc.engine import Engine
-from vlmc_compiler.checkpoint import read_source
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
+from vlmc_compiler.checkpoint.hf import read_source
 from vlmc_compiler.pipeline import compile_model
 from vlmc_graphs.families import read_model
 from vlmc_verify.reference import Reference

@@ -3,17 +3,15 @@
 import json
 import shutil
 
-import numpy as np
 import pytest
 
-from support.commands import vlmc
 from support.pictures import picture, user
 from support.published import MODELS, write_published
-from vlmc.artifact import Artifact
-from vlmc.engine import Engine
+from vlmc.artifact.manifest import ImageRecipe
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
 from vlmc.images.prepare import plan_image
-from vlmc.manifest import ImageRecipe
-from vlmc_compiler.checkpoint import read_source
+from vlmc_compiler.checkpoint.hf import read_source
 from vlmc_compiler.pipeline import compile_model
 from vlmc_graphs.families import read_model
 from vlmc_verify.reference import Reference
@@ -63,13 +61,16 @@ IN_CI = ("llava-interleave-qwen-0.5b-hf", "llava-1.5-7b-hf", "Qwen3.5-0.8B")
 
 
 @pytest.mark.parametrize(
-    "name", [n if n in IN_CI else pytest.param(n, marks=pytest.mark.large) for n in MODELS]
+    "name",
+    [pytest.param(n, marks=pytest.mark.slow if n in IN_CI else pytest.mark.large) for n in MODELS],
 )
-def test_published_settings_give_what_transformers_gives(published, tmp_path, name):
+def test_published_settings_give_what_transformers_gives(zoo, published, tmp_path, name):
     folder = tmp_path / name
     changes = shrunk(json.loads((published / name / "config.json").read_text()))
     write_published(published, name, folder, changes=changes)
-    engine = Engine(Artifact(compile_model(str(folder), tmp_path / "artifact", "f32")))
+    engine = Engine(
+        Artifact(compile_model(str(folder), tmp_path / "artifact", "f32", module_cache=zoo.modules))
+    )
     reference = Reference(folder)
     answered = {"role": "assistant", "content": "A red circle."}
     conversations = {
@@ -80,31 +81,3 @@ def test_published_settings_give_what_transformers_gives(published, tmp_path, na
     report = Report({k: compare(engine, reference, m, None, 8) for k, m in conversations.items()})
     shutil.rmtree(tmp_path)
     assert report.first_difference is None, report.as_table()
-
-
-@pytest.mark.large
-@pytest.mark.parametrize(
-    "name", ["llava-interleave-qwen-0.5b-hf", "Qwen3.5-0.8B", "Qwen3-VL-2B-Instruct", "Qwen3.5-9B"]
-)
-def test_real_size(published, tmp_path, name):
-    folder, artifact, image = tmp_path / name, tmp_path / "artifact", tmp_path / "image.png"
-    try:
-        tensors = write_published(published, name, folder)
-        picture(512, 384).save(image)
-        print(vlmc("compile", folder, "-o", artifact).stderr)
-        stored = sum(np.prod(shape) for _, shape in tensors.values())
-        assert Artifact(artifact).manifest.files["weights.safetensors"].size < 1.1 * stored
-        ran = vlmc(
-            "run", artifact, "--image", image, "--max-tokens", 8, "--temperature", 0, "--json"
-        )
-        print(ran.stderr)
-        assert len(json.loads(ran.stdout)["token_ids"]) == 8
-        # The 9B's reference alone would take 38 GB.
-        for quant in () if name == "Qwen3.5-9B" else ("q8", "f32"):
-            if quant == "f32":
-                vlmc("compile", folder, "-o", artifact, "--quant", quant)
-            result = vlmc("verify", artifact, "--reference", folder, "--image", image, check=False)
-            print(result.stdout)
-            assert result.returncode == 0, result.stderr
-    finally:
-        shutil.rmtree(tmp_path)

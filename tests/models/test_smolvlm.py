@@ -1,14 +1,18 @@
 """The real SmolVLM-256M-Instruct against transformers."""
 
+import re
 from importlib.resources import files
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import vlmc
 from support.pictures import user
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
+
+pytestmark = pytest.mark.slow
 
 SAMPLE = Path(__file__).parents[2] / "docs" / "sample.png"
 QUESTION = "Describe this image in detail."
@@ -58,3 +62,19 @@ def test_it_reads_the_sample(zoo):
     model = vlmc.load(zoo.artifact("real"))
     answer = model.generate([user(SAMPLE, "What does the sign say?")], max_image_tokens=320)
     assert "for sale" in answer.text.lower() and answer.finish_reason == "stop"
+
+
+def test_q4_stays_close_on_text(zoo):
+    engine, reference = zoo.engine("real", "q4"), zoo.reference("real")
+    questions = ["Why is the sky blue?", "Give me a recipe for soup.", "Tell me about elephants."]
+    figures = [compare(engine, reference, [user(q)], None, 48)["logits"].figures for q in questions]
+    kl = np.average([f["mean_kl"] for f in figures], weights=[f["positions"] for f in figures])
+    print(f"mean KL {kl:.3f}")
+    assert kl <= 0.15
+
+
+def test_the_hub_commit_is_recorded(zoo):
+    source = zoo.engine("real").manifest.source
+    assert (source.kind, source.name) == ("hub", "HuggingFaceTB/SmolVLM-256M-Instruct")
+    assert re.fullmatch("[0-9a-f]{40}", source.revision)
+    assert (zoo.checkpoint("real").parents[1] / "refs" / "main").read_text() == source.revision

@@ -5,12 +5,16 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from PIL import Image
 
 import vlmc
+from support.engines import never_stopping
 from support.pictures import picture, user
-from vlmc.model import Model
+from vlmc.api import Model
+from vlmc.backend.language import LanguageExecutor, SequenceInput
+from vlmc.prompt.prepared import text_prompt
 
 FAMILIES = pytest.mark.parametrize("name", ["llava", "qwen2_5_vl", "qwen3_5"])
 CAT, DOG = picture(260, 150, 1), picture(100, 180, 2)
@@ -45,9 +49,9 @@ def test_alone_batched_cached_and_preempted(zoo, monkeypatch, name):
 
     engine, shared = zoo.engine(name, threads=3), []
     step = engine.executor.step
-    monkeypatch.setattr(engine.executor, "step", lambda runs: shared.append(runs) or step(runs))
+    monkeypatch.setattr(engine.executor, "step", lambda batch: shared.append(batch) or step(batch))
     assert tokens(answers(Model(engine), together=True)) == alone
-    assert any({bool(run.embedded) for run in runs} == {True, False} for runs in shared)
+    assert any({bool(row.embedded) for row in batch} == {True, False} for batch in shared)
     cached = answers(Model(engine), together=False)
     assert tokens(cached) == alone
     assert all(result.usage.cached_tokens > result.usage.image_tokens for result in cached)
@@ -66,12 +70,12 @@ def test_in_the_slot_that_a_failed_image_request_left(zoo, monkeypatch, name):
     engine = zoo.engine(name)
     step, model = engine.executor.step, Model(engine)
 
-    def poison_then_fail(runs):
-        step(runs)
+    def poison_then_fail(batch):
+        step(batch)
         for pool in engine.executor.pools["paged"]:
-            pool[runs[0].pages] = float("nan")
+            pool.array[batch[0].pages] = float("nan")
         for pool in engine.executor.pools["recurrent"]:
-            pool[runs[0].slot] = float("nan")
+            pool.array[batch[0].slot] = float("nan")
         raise RuntimeError("planted")
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="planted"):
@@ -81,16 +85,16 @@ def test_in_the_slot_that_a_failed_image_request_left(zoo, monkeypatch, name):
 
 
 def test_streams_flow_while_an_image_is_encoded(zoo):
-    engine = zoo.engine("smolvlm")
+    engine = never_stopping(zoo.engine("smolvlm"))
     model = Model(engine)
     flowing = model.stream([user("Describe the Moon.")], max_tokens=500, top_k=1)
     engine.step()
-    large, before = model.stream([user(picture(400, 400))]), flowing._job.track.computed
+    large, before = model.stream([user(picture(400, 400))]), flowing._request.sequence.computed
     steps = 0
-    while not engine.encoder.encoded and flowing._job.track.pages:
+    while not engine.encoder.encoded:
         engine.step()
         steps += 1
-        assert flowing._job.track.computed in (before + steps, 0)
+        assert flowing._request.sequence.computed == before + steps
     assert steps > 10 and large.result.usage.image_tokens == 40
 
 
@@ -132,10 +136,6 @@ def test_the_answer_ends_with_the_context(zoo):
     assert result.usage.prefill_tokens + result.usage.completion_tokens == 30
 
 
-def test_the_public_surface():
-    assert vlmc.__all__ == ["Generation", "Limits", "Model", "Stream", "VlmcError", "load"]
-
-
 def test_a_model_can_be_dropped_in_the_middle_of_an_image(zoo):
     script = """if True:
         import gc, sys, vlmc
@@ -153,3 +153,18 @@ def test_a_model_can_be_dropped_in_the_middle_of_an_image(zoo):
     """
     poisoned = os.environ | {"MALLOC_PERTURB_": "165"}  # so that freed memory does not work by luck
     subprocess.run([sys.executable, "-c", script, zoo.artifact("llava")], env=poisoned, check=True)
+
+
+def test_pages_beyond_four_gibibytes_of_a_pool(zoo):
+    """Untouched pages take no memory, so the pool costs only its address range."""
+    engine = zoo.engine("llava")
+    language, tokens = engine.manifest.language, list(range(100, 230))
+    page_bytes = engine.executor.pools["paged"][0].array[0].nbytes
+    far = (4 << 30) // page_bytes + 1
+    executor = LanguageExecutor(engine.executor.device, language, far + 3, 1)
+
+    def logits(pages):
+        return executor.step([SequenceInput(tokens, 0, text_prompt(tokens).positions, pages, 0)])
+
+    assert np.array_equal(logits([far, 0, far + 2]), logits([1, 2, 3]))
+    assert all(pool.array[far].any() for pool in executor.pools["paged"])

@@ -4,9 +4,10 @@ import itertools
 
 import pytest
 
+from support.engines import never_stopping
 from support.pictures import picture, user
-from vlmc.drafting import Drafter
-from vlmc.model import Model
+from vlmc.api import Model
+from vlmc.engine.drafting import Drafter
 
 MESSAGES = [user(picture(200, 120), "Describe the Moon.")]
 
@@ -17,7 +18,7 @@ MESSAGES = [user(picture(200, 120), "Describe the Moon.")]
 )
 def test_right_and_wrong_guesses_give_the_plain_answer(zoo, monkeypatch, name, options):
     options = {"max_tokens": 100} | options
-    plain = Model(zoo.engine(name, speculate=False))
+    plain = Model(never_stopping(zoo.engine(name, speculate=False)))
     expected = plain.generate(MESSAGES, **options)
     start = expected.usage.prefill_tokens
     shapes = itertools.cycle([(3, 3), (3, 0), (7, 2), (15, 15), (3, 2), (0, 0)])
@@ -28,13 +29,13 @@ def test_right_and_wrong_guesses_give_the_plain_answer(zoo, monkeypatch, name, o
         return [token if i < right else (token + 1) % 390 for i, token in enumerate(truth[:length])]
 
     monkeypatch.setattr(Drafter, "propose", propose)
-    engine, steps = zoo.engine(name), []
+    engine, steps = never_stopping(zoo.engine(name)), []
     step = engine.executor.step
-    monkeypatch.setattr(engine.executor, "step", lambda runs: steps.append(runs) or step(runs))
+    monkeypatch.setattr(engine.executor, "step", lambda batch: steps.append(batch) or step(batch))
     actual = Model(engine).generate(MESSAGES, **options)
     assert (actual.token_ids, actual.text) == (expected.token_ids, expected.text)
-    assert any(runs[0].wanted == 4 for runs in steps)
-    assert len(expected.token_ids) < 40 or len(steps) < len(expected.token_ids)
+    assert any(batch[0].wanted == 4 for batch in steps)
+    assert len(steps) < len(expected.token_ids) == 100
 
     # What it left in the prefix cache must be as sound as what plain decoding leaves.
     monkeypatch.undo()

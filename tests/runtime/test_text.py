@@ -11,10 +11,11 @@ from support import specs, tokenizers
 from support.fuzzing import SEEDED
 from support.pictures import picture, user
 from vlmc import VlmcError
-from vlmc.messages import read_messages
-from vlmc.sampling import Sampler, Sampling
-from vlmc.template import ChatTemplate
-from vlmc.tokenizer import Detokenizer, Tokenizer
+from vlmc.engine.detokenizer import Detokenizer
+from vlmc.engine.sampling import Sampler, SamplingParams
+from vlmc.prompt.messages import read_messages
+from vlmc.prompt.template import ChatTemplate
+from vlmc.prompt.tokenizer import Tokenizer
 
 PLAIN = [
     tokenizers.byte_level(specs.INTERLEAVE.special),
@@ -110,7 +111,7 @@ def test_sampling_draws_from_transformers_distribution(temperature, top_k, top_p
     expected, draws = scores.softmax(-1)[0].numpy(), 6000
     chosen = {"temperature": temperature, "top_k": top_k, "top_p": top_p}
     samplers = (
-        Sampler(Sampling(**chosen, repetition_penalty=penalty, seed=s), prompt)
+        Sampler(SamplingParams(**chosen, repetition_penalty=penalty, seed=s), prompt)
         for s in range(draws)
     )
     counts = np.bincount([sampler(logits.copy()) for sampler in samplers], minlength=700)

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from vlmc.server.answers import AnswerParser
-from vlmc.server.schema import Function
+from vlmc.server.openai.output_parser import OutputParser
+from vlmc.server.openai.requests import Function
 
 PROPERTIES = {"city": {"type": "string"}, "zip": {"type": "string"}, "days": {"type": "integer"}}
 WEATHER = Function(name="weather", parameters={"properties": PROPERTIES})
@@ -47,7 +47,7 @@ UNKNOWN = AS_JSON.replace("weather", "other")
 )
 def test_however_the_text_is_cut(settings, text, reasoning, content, calls):
     for size in (1, 2, 3, 7, len(text)):
-        parser = AnswerParser(**settings)
+        parser = OutputParser(**settings)
         deltas = [d for at in range(0, len(text), size) for d in parser.feed(text[at : at + size])]
         deltas += parser.finish()
         assert "".join(delta.get("reasoning_content", "") for delta in deltas) == reasoning

@@ -1,6 +1,7 @@
 """The API, through the official client against a real process."""
 
 import json
+import shutil
 import signal
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,8 +13,9 @@ import vlmc
 from support.commands import refusal
 from support.pictures import encoded, picture, user
 from support.servers import asks, data_url, eventually, serving
-from vlmc.messages import read_messages
-from vlmc.sampling import log_softmax
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.sampling import log_softmax
+from vlmc.prompt.messages import read_messages
 from vlmc_verify import probe
 
 RED, BLUE = picture(120, 80, 1), picture(120, 80, 2)
@@ -118,7 +120,10 @@ def test_json_schema_and_json_object(server, seed):
     answer = json.loads(server.say(RED, response_format=shape, **options))
     assert answer.keys() == {"colour", "round"}
     assert answer["colour"] in ("red", "blue") and isinstance(answer["round"], bool)
-    assert server.say("Any", response_format={"type": "json_object"}, **options).startswith("{")
+    # The penalty drives a random model through its vocabulary, until it closes every bracket.
+    options |= {"max_tokens": 1900, "frequency_penalty": 2}
+    anything = server.say("Any", response_format={"type": "json_object"}, **options)
+    assert isinstance(json.loads(anything), dict)
 
 
 def test_a_demanded_tool_call_and_its_result(server):
@@ -194,7 +199,7 @@ def schema(definition):
         ({"messages": [{"role": "\ud800"}]}, "needs a role"),
         ({"messages": []}, "at least one message"),
         ({"messages": [{"role": "assistant", "tool_calls": [3]}]}, "tool_calls must be"),
-        ({"\ud800": 1}, ""),
+        ({"\ud800": 1}, "unable to parse raw data as a unicode string"),
         ({"temperature": float("nan")}, "temperature"),
         ({"temperature": -1}, "temperature"),
         ({"max_tokens": -5}, "max_tokens"),
@@ -270,3 +275,21 @@ def test_sigterm_drains(zoo):
         server.process.send_signal(signal.SIGTERM)
         assert answer.result().usage.completion_tokens == 1500
         assert server.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("is_packed", [False, True])
+def test_moving_another_artifact_over_a_served_one_changes_nothing(zoo, tmp_path, is_packed):
+    served, update = tmp_path / "served", tmp_path / "update"
+    for name, path in (("qwen3_5", served), ("llava_1_5", update)):
+        if is_packed:
+            Artifact(zoo.artifact(name)).pack(path)
+        else:
+            shutil.copytree(zoo.artifact(name), path)
+    shape = {"type": "json_schema", "json_schema": {"name": "shape", "schema": SCHEMA}}
+    with serving(served) as server:
+        before = server.say(RED, "Hi")
+        served.rename(tmp_path / "previous")
+        update.rename(served)
+        answer = server.say(RED, response_format=shape, logprobs=True, max_tokens=80)
+        assert json.loads(answer).keys() == {"colour", "round"}
+        assert server.say(RED, "Hi") == before

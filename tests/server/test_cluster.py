@@ -17,7 +17,9 @@ import vlmc
 from support.commands import refusal
 from support.pictures import picture, user
 from support.servers import asks, eventually, serving
-from vlmc.cluster.routing import Affinities, affinity_keys
+from vlmc.server.cluster.routing import Affinities, affinity_keys
+
+pytestmark = pytest.mark.slow
 
 IMAGES = [picture(200, 120, seed) for seed in range(4)]
 
@@ -64,7 +66,7 @@ def test_an_existing_cluster_is_used_and_left_as_it_was(zoo, monkeypatch):
     monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
     script = """if True:
         import sys, ray
-        from vlmc.cluster.runtime import _connect
+        from vlmc.server.cluster.deploy import _connect
 
         _connect(None, 2)
         print(ray.get_runtime_context().gcs_address, flush=True)

@@ -9,8 +9,8 @@ import pytest
 
 from support.pictures import picture
 from support.servers import asks, eventually, serving_here
-from vlmc import prompting
-from vlmc.server import exchange
+from vlmc.prompt import builder
+from vlmc.server import handler
 
 IMAGE = picture(400, 300)
 
@@ -35,11 +35,11 @@ class Gate:
 def stage(server, name):
     engine = server.engine
     return {
-        "preprocessing": (prompting, "decode_image", lambda *args: True),
+        "preprocessing": (builder, "decode_image", lambda *args: True),
         "queued": (engine.scheduler, "admit", lambda: bool(engine.scheduler.waiting)),
         "encoding": (engine.encoder, "advance", lambda image: True),
-        "prefilling": (engine.executor, "step", lambda runs: any(r.embedded for r in runs)),
-        "decoding": (engine.executor, "step", lambda runs: any(r.start > 120 for r in runs)),
+        "prefilling": (engine.executor, "step", lambda batch: any(r.embedded for r in batch)),
+        "decoding": (engine.executor, "step", lambda batch: any(r.start > 120 for r in batch)),
     }[name]
 
 
@@ -96,8 +96,8 @@ def test_a_failure_ends_that_request_alone(server, monkeypatch, name, stream):
 
 def test_a_full_queue_answers_429_and_keeps_its_order(server, monkeypatch):
     widths = []
-    Gate(monkeypatch, prompting, "prepare_image", lambda _, i, *rest: widths.append(i.pixels.width))
-    gate = Gate(monkeypatch, prompting, "decode_image")
+    Gate(monkeypatch, builder, "prepare_image", lambda _, i, *rest: widths.append(i.pixels.width))
+    gate = Gate(monkeypatch, builder, "decode_image")
     with ThreadPoolExecutor() as pool:
         answers = []
         for width in (300, 100, 200):
@@ -111,7 +111,7 @@ def test_a_full_queue_answers_429_and_keeps_its_order(server, monkeypatch):
 
 
 def test_text_does_not_wait_behind_preprocessing(server, monkeypatch):
-    gate = Gate(monkeypatch, prompting, "decode_image")
+    gate = Gate(monkeypatch, builder, "decode_image")
     with server.begin(IMAGE):
         assert gate.reached.wait(60)
         assert server.chat("Hi").usage.completion_tokens > 0
@@ -119,7 +119,7 @@ def test_text_does_not_wait_behind_preprocessing(server, monkeypatch):
 
 
 def test_keep_alives_flow_during_a_long_prefill(server, monkeypatch):
-    monkeypatch.setattr(exchange, "KEEP_ALIVE_SECONDS", 0.01)
+    monkeypatch.setattr(handler, "KEEP_ALIVE_SECONDS", 0.01)
     gate, seen = Gate(monkeypatch, *stage(server, "prefilling")), b""
     with server.begin(IMAGE, stream=True) as connection:
         connection.settimeout(60)

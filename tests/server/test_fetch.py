@@ -1,5 +1,6 @@
 """Fetching image URLs, against a loopback server. The address rule is tested without sockets."""
 
+import ssl
 import threading
 import time
 from contextlib import suppress
@@ -8,6 +9,7 @@ from ipaddress import ip_network
 
 import openai
 import pytest
+import trustme
 
 from support.pictures import encoded, picture
 from support.servers import serving
@@ -108,3 +110,20 @@ def test_through_the_server(zoo, host):
         assert server.say(url("/moved"), "What?") == server.say(PNG, "What?")
         with pytest.raises(openai.BadRequestError, match=r"content\[1\].*404"):
             server.chat(url("/image"), url("/gone"))
+
+
+def test_https_checks_the_certificate(tmp_path, monkeypatch):
+    authority, context = trustme.CA(), ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    authority.issue_cert("127.0.0.1").configure_cert(context)
+    fetch = Fetcher(Limits(), ONLY_THIS_HOST)
+    with ThreadingHTTPServer(("127.0.0.1", 0), Host) as server:
+        server.socket, server.seen = context.wrap_socket(server.socket, server_side=True), []
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        url = f"https://127.0.0.1:{server.server_port}/image?size=2"
+        with pytest.raises(VlmcError, match="certificate verify failed"):
+            fetch(url, "the part")
+        authority.cert_pem.write_to_path(tmp_path / "authority.pem")
+        monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "authority.pem"))
+        assert fetch(url, "the part") == PNG
+        assert server.seen == ["/image?size=2"]
+        server.shutdown()

@@ -8,7 +8,9 @@ from playwright.sync_api import expect, sync_playwright
 
 from support.pictures import encoded, picture
 from support.servers import eventually, serving_here
-from vlmc.tokenizer import Detokenizer
+from vlmc.engine.detokenizer import Detokenizer
+
+pytestmark = pytest.mark.slow
 
 DELIVER = """([kind, data]) => {
   const transfer = new DataTransfer();

@@ -3,9 +3,13 @@
 import random
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
+
 import vlmc
 from support.pictures import encoded, picture, user
 from support.servers import asks, eventually, serving
+
+pytestmark = pytest.mark.slow
 
 REQUESTS, CLIENTS = 2000, 12
 

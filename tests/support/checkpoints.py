@@ -110,8 +110,4 @@ def _distribution(name, shape, depth, adds_one):
         gain = 1.5
     elif "q_proj" in name and depth <= 4:
         gain = 3.0  # in a deep model, sharp random attention makes rounding errors grow unboundedly
-    elif "conv1d" in name and depth > 4:
-        # This makes queries and keys mostly positive. Orthogonal ones read nearly nothing from
-        # the state, and the norm that follows blows up any rounding, in transformers too.
-        gain = 4.0
     return 0.0, gain * inputs**-0.5

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from vlmc.device import Shared
-from vlmc.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
+from vlmc.artifact.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
 
 _RUNNER = Path(sys.prefix, "aarch64", "iree", "_runtime_libs", "iree-run-module")
 _LIBRARIES = Path("/usr/aarch64-linux-gnu")
@@ -20,7 +19,7 @@ def can_emulate():
 
 
 class EmulatedDevice:
-    """Stands in for `Device`, with a process for each call. A pool is only its first page."""
+    """A `Device` with a process for each call. A pool is only its first page."""
 
     def __init__(self, modules, weights, threads):
         self._keep = tempfile.TemporaryDirectory()
@@ -28,21 +27,25 @@ class EmulatedDevice:
         (self.folder / "weights.safetensors").write_bytes(weights)
         self.pools = []
 
-    def has(self, function):
-        return any(function.partition(".")[2].encode() in module for module in self.modules)
+    def allocate(self, tensor):
+        return np.zeros(tensor.shape, tensor.dtype)
 
-    def allocate(self, shape, dtype, declared_shape=None):
-        array = np.zeros(shape, dtype)
-        if declared_shape:
-            self.pools.append(array[:1])
-        return Shared(array, self.pools[-1] if declared_shape else array)
+    def allocate_pool(self, tensor, count):
+        self.pools.append(np.zeros((1, *tensor.shape), tensor.dtype))
+        return self.pools[-1]
 
-    def arguments(self, views):
-        return views
+    def write(self, buffer, values, start=0):
+        buffer[start : start + len(values)] = values
 
-    def call(self, function, arguments, outputs):
+    def read(self, buffer, start=0, stop=None):
+        return buffer[start:stop].copy()
+
+    def bind(self, function, inputs, outputs):
+        return lambda: self._call(function, inputs, len(outputs))
+
+    def _call(self, function, arguments, outputs):
         module, _, name = function.partition(".")
-        (self.folder / "module.vmfb").write_bytes(self.modules[module == "vision"])
+        (self.folder / "module.vmfb").write_bytes(self.modules[1 if module == "vision" else 0])
         pools = [view for view in arguments if any(view is pool for pool in self.pools)]
         for number, view in enumerate(arguments):
             np.save(self.folder / f"in{number}.npy", view)
@@ -60,6 +63,3 @@ class EmulatedDevice:
         for number, pool in enumerate(pools, outputs):
             pool[...] = np.load(self.folder / f"out{number}.npy")
         return [np.load(self.folder / f"out{number}.npy") for number in range(outputs)]
-
-    def read(self, view, rows=None, dtype="float32"):
-        return view[:rows].copy()

@@ -1,8 +1,8 @@
 """Runs a function of ops twice: on generated kernels, and by its plain-JAX meaning."""
 
 import itertools
+import os
 import tempfile
-from dataclasses import replace
 from pathlib import Path
 
 import jax
@@ -10,26 +10,32 @@ import numpy as np
 import pytest
 
 from support.emulation import EmulatedDevice, can_emulate
-from vlmc import cpu
-from vlmc.device import Device, zero_pages
-from vlmc_compiler.iree_compile import compile_module
-from vlmc_compiler.kernels.isa.portable import Portable
-from vlmc_compiler.linking import link
-from vlmc_compiler.lowering import Lowering, Requirements
+from vlmc.artifact import cpu
+from vlmc.artifact.manifest import Tensor
+from vlmc.backend.cpu_device import CpuDevice, zero_pages
+from vlmc_compiler.codegen.calls import Calls
+from vlmc_compiler.codegen.iree import compile_cached
+from vlmc_compiler.codegen.linking import link
 from vlmc_compiler.targets import TARGETS, runnable_targets
-from vlmc_compiler.weights_file import write_weights
-from vlmc_graphs import ops
+from vlmc_compiler.weights.file import write_weights
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs.lowering import lowered_by
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
 
 _NATIVE = runnable_targets()
-_PLAIN = replace(_NATIVE[-1], name="portable", isa=Portable())
 _FOREIGN = [t for t in TARGETS.values() if t.architecture == "aarch64" and t not in _NATIVE]
 _NEEDS_QEMU = pytest.mark.skipif(not can_emulate(), reason="no qemu-aarch64 or Arm runtime")
 EVERY_TARGET = pytest.mark.parametrize(
     "target",
-    [*_NATIVE, _PLAIN, *(pytest.param(target, marks=_NEEDS_QEMU) for target in _FOREIGN)],
+    [
+        *_NATIVE,
+        *(pytest.param(target, marks=[_NEEDS_QEMU, pytest.mark.slow]) for target in _FOREIGN),
+    ],
     ids=lambda target: target.name,
 )
+
+
+_QUANTS = {32: "f32", 8: "q8", 4: "q4"}
 
 
 class Random:
@@ -54,7 +60,7 @@ class Random:
         scales = 2.0 ** self.rng.integers(-2, 1, (*shape[:-1], -(-shape[-1] // 64)))
         unit = 2.0 ** round(np.log2(shape[-1] ** -0.5 * 3 / abs(self.extreme)))
         values = (levels * scales.repeat(64, -1)[..., : shape[-1]] * unit).astype(np.float32)
-        return Matrix(next(self.names), shape, lambda: values, gated=gated)
+        return Matrix(next(self.names), shape, lambda: values, gated=gated, role="mlp_up")
 
     def linear(self, outputs, inputs, bias=False, gated=False):
         outputs *= 2 if gated else 1
@@ -69,41 +75,49 @@ class Random:
 class Compiled:
     """`cases` maps names to (function, example arguments). One module holds them all."""
 
-    def __init__(self, cases, target, bits=32, tolerates_rounding=False, threads=2):
-        self.cases, requirements, functions, self.results = cases, Requirements(), {}, {}
-        with ops.lowered_by(Lowering(target.isa, bits, requirements, tolerates_rounding)):
+    def __init__(self, cases, target, bits=32, int8_activations=False, threads=2):
+        self.cases, calls, functions, self.results = cases, Calls(), {}, {}
+        with lowered_by(target.lowering(QuantRecipe(_QUANTS[bits]), calls, int8_activations)):
             for name, (function, arguments) in cases.items():
                 fresh = jax.jit(lambda *args, f=function: f(*args), keep_unused=True)
                 lowered = fresh.lower(*arguments)
                 functions[name], self.results[name] = lowered.as_text(), lowered.out_info
-        with tempfile.TemporaryDirectory() as folder:
-            module, weights = Path(folder, "test.vmfb"), Path(folder, "weights")
-            compile_module(link("test", functions, requirements), target, module)
-            write_weights(weights, requirements.parameters)
-            self.module = module.read_bytes()
-            self.weights = aligned(np.fromfile(weights, np.uint8))
-        self.device = (Device if target.architecture == cpu.architecture() else EmulatedDevice)(
-            [self.module], memoryview(self.weights), threads
-        )
+        self.module = compiled_module(link("test", functions, calls), target)
+        with tempfile.NamedTemporaryFile() as weights:
+            write_weights(Path(weights.name), calls.parameters)
+            self.weights = aligned(np.fromfile(weights.name, np.uint8))
+        kind = CpuDevice if target.architecture == cpu.architecture() else EmulatedDevice
+        self.device = kind([self.module], memoryview(self.weights), threads)
 
     def run(self, name, *arguments):
-        views = self.upload(arguments or self.cases[name][1])
         shapes, tree = jax.tree.flatten(self.results[name])
-        results = self.device.call(f"test.{name}", self.device.arguments(views), len(shapes))
-        pairs = zip(results, shapes, strict=True)
-        return tree.unflatten(self.device.read(view, dtype=s.dtype.name) for view, s in pairs)
+        inputs = self.upload(arguments or self.cases[name][1])
+        results = self.device.bind(f"test.{name}", inputs, [*map(described, shapes)])()
+        return tree.unflatten(map(self.device.read, results))
 
     def upload(self, arguments):
         leaves = jax.tree.leaves(arguments)
-        self.inputs = [self.device.allocate(leaf.shape, leaf.dtype.name) for leaf in leaves]
-        for shared, leaf in zip(self.inputs, leaves, strict=True):
-            shared.array[...] = leaf
-        return [shared.view for shared in self.inputs]
+        buffers = [self.device.allocate(described(leaf)) for leaf in leaves]
+        for buffer, leaf in zip(buffers, leaves, strict=True):
+            self.device.write(buffer, leaf)
+        return buffers
 
     def meaning(self, name, *arguments):
         function, example = self.cases[name]
         result = jax.jit(lambda *args: function(*args))(*(arguments or example))
         return jax.tree.map(np.asarray, result)
+
+
+def compiled_module(source, target):
+    cache = os.environ.get("VLMC_MODULE_CACHE")
+    with tempfile.TemporaryDirectory() as folder:
+        module = Path(folder, "test.vmfb")
+        compile_cached(source, target, module, False, cache and Path(cache))
+        return module.read_bytes()
+
+
+def described(array):
+    return Tensor(name="unnamed", dtype=array.dtype.name, shape=array.shape)
 
 
 def aligned(array):

@@ -15,10 +15,10 @@ import uvicorn
 
 from support.commands import VLMC
 from support.pictures import encoded
-from vlmc.artifact import Artifact
-from vlmc.engine import Engine
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
 from vlmc.server.app import create_app
-from vlmc.server.service import Service
+from vlmc.server.worker import EngineWorker
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
@@ -85,14 +85,14 @@ def serving(artifact, *flags, key="none", command=VLMC):
 @contextmanager
 def serving_here(artifact, max_queue=64, **options):
     opened = Artifact(artifact)
-    service = Service(Engine(opened, **options), max_queue)
-    config = uvicorn.Config(create_app(opened, service), log_level="critical")
+    worker = EngineWorker(Engine(opened, **options), max_queue)
+    config = uvicorn.Config(create_app(opened, worker), log_level="critical")
     running = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
         thread.start()
         server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        server.engine = service.engine
+        server.engine = worker.engine
         try:
             yield server
         finally:

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from vlmc_graphs.families import llava, paddleocr_vl, qwen2_vl, qwen3_5, qwen3_vl, smolvlm
-from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.model import VisionLanguageModel
+from vlmc_graphs.readers.source import Source
 
 FAMILIES: dict[str, Callable[[Source], VisionLanguageModel]] = {
     "idefics3": smolvlm.read,

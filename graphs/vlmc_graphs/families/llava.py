@@ -6,14 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from vlmc_graphs.config import Config
-from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.common import activation
+from vlmc_graphs.readers.config import Config
 from vlmc_graphs.readers.preprocessing import CLIP_COLOURS, HALF_COLOURS, recipe, square_side
 from vlmc_graphs.readers.siglip import CLIP_DEFAULTS, SIGLIP_DEFAULTS, SiglipReader
+from vlmc_graphs.readers.source import Source
+from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.readers.text import backbone
 from vlmc_graphs.vit import Projector, Tower
-from vlmc_graphs.weights import Tensors, Weight
+from vlmc_graphs.weights import Weight
 
 Layout = dict[str, Any]
 _TOWERS = {"clip_vision_model": CLIP_DEFAULTS, "siglip_vision_model": SIGLIP_DEFAULTS}

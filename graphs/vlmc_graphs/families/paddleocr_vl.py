@@ -1,9 +1,10 @@
 """PaddleOCR-VL: SigLIP at native resolution, and an ERNIE decoder with sectioned M-RoPE."""
 
-from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.preprocessing import native_recipe
 from vlmc_graphs.readers.rotary import read_tower_rope
 from vlmc_graphs.readers.siglip import SIGLIP_DEFAULTS, SiglipReader
+from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.text import TextReader
 from vlmc_graphs.vit import Projector, Tower
 

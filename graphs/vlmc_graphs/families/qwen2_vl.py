@@ -1,9 +1,10 @@
 """Qwen2-VL and Qwen2.5-VL: a native-resolution tower, and sectioned M-RoPE in the decoder."""
 
 from vlmc_graphs.decoder import Decoder
-from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.common import activation, gated_mlp, plain_mlp
 from vlmc_graphs.readers.qwen_tower import EPS, QwenTowerReader
+from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.text import TextReader
 from vlmc_graphs.vit import Block, Projector, Tower
 from vlmc_graphs.weights import Norm

@@ -7,10 +7,12 @@ import numpy as np
 from vlmc_graphs.batch import DeltaHeads, Heads
 from vlmc_graphs.families import qwen3_vl
 from vlmc_graphs.layers import DeltaNet, Mixer, MixtureOfExperts
-from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.common import activation, gated_mlp
+from vlmc_graphs.readers.source import Source
+from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.readers.text import TextReader
-from vlmc_graphs.weights import Linear, Matrix, Norm, Tensors, Values, Weight, fuse, join
+from vlmc_graphs.weights import Linear, Matrix, Norm, Values, Weight, fuse, join
 
 _TEXT_DEFAULTS = {"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}
 
@@ -42,7 +44,8 @@ class _Hybrid(TextReader):
 
     def mixer(self, layer: Tensors, norm: Norm, depth: int) -> Mixer:
         kinds = ("full_attention", "linear_attention")
-        usual = kinds[bool((depth + 1) % self.text.size("full_attention_interval", 4))]
+        ends_group = (depth + 1) % self.text.size("full_attention_interval", 4) == 0
+        usual = "full_attention" if ends_group else "linear_attention"
         if self.layer_type(depth, kinds, usual) == "full_attention":
             return self.attention(layer.under("self_attn"), norm, gated=True)
         return self._delta_net(layer.under("linear_attn"), norm)
@@ -50,10 +53,10 @@ class _Hybrid(TextReader):
     def projections(self, tensors: Tensors, heads: Heads) -> list[Linear]:
         """q_proj holds each head's query and then its gate."""
         both, keys, values = super().projections(tensors, heads)
-        shape = (heads.queries * heads.size, self.width)
+        shape = (heads.q_heads * heads.head_dim, self.width)
 
         def half(which: int) -> Linear:
-            split = (heads.queries, 2, heads.size, self.width)
+            split = (heads.q_heads, 2, heads.head_dim, self.width)
             return Linear(
                 both.matrix.map(lambda w: w.reshape(split)[:, which].reshape(shape), *shape)
             )
@@ -63,26 +66,26 @@ class _Hybrid(TextReader):
     def _delta_net(self, tensors: Tensors, norm: Norm) -> DeltaNet:
         text, width = self.text, self.width
         keys, values = (text.size(f"linear_num_{part}_heads") for part in ("key", "value"))
-        key_size, value_size = (text.size(f"linear_{part}_head_dim") for part in ("key", "value"))
+        k_dim, v_dim = (text.size(f"linear_{part}_head_dim") for part in ("key", "value"))
         if values % keys:
             raise text.error("linear_num_key_heads", f"does not divide the {values} value heads")
-        taps = text.size("linear_conv_kernel_dim", 4, least=2)
-        channels = 2 * keys * key_size + values * value_size
-        outputs = {"qkv": channels, "z": values * value_size, "b": values, "a": values}
+        kernel_size = text.size("linear_conv_kernel_dim", 4, least=2)
+        channels = 2 * keys * k_dim + values * v_dim
+        outputs = {"qkv": channels, "z": values * v_dim, "b": values, "a": values}
         parts = [tensors.linear(f"in_proj_{name}", n, width, False) for name, n in outputs.items()]
-        convolution = tensors.weight("conv1d.weight", channels, 1, taps)
+        convolution = tensors.weight("conv1d.weight", channels, 1, kernel_size)
         heads = DeltaHeads(
             keys,
             values,
-            key_size,
-            value_size,
-            convolution.map(lambda w: w[:, 0].T, taps, channels),
+            k_dim,
+            v_dim,
+            convolution.map(lambda w: w[:, 0].T, kernel_size, channels),
             tensors.weight("A_log", values).map(np.exp),
             tensors.weight("dt_bias", values),
-            super().norm(tensors, "norm", value_size),  # the one norm that does not add 1
+            super().norm(tensors, "norm", v_dim),  # the one norm that does not add 1
         )
-        out = tensors.linear("out_proj", width, values * value_size, False)
-        return DeltaNet(norm, fuse(parts).sensitive(), heads, out)
+        out = tensors.linear("out_proj", width, values * v_dim, False)
+        return DeltaNet(norm, fuse(parts, "mixer_in"), heads, out.with_role("mixer_out"))
 
 
 class _HybridExperts(_Hybrid):
@@ -104,13 +107,17 @@ class _HybridExperts(_Hybrid):
         else:
             up = experts.matrix("gate_up_proj", count, 2 * inner, width)
             down = experts.matrix("down_proj", count, width, inner)
+        shared = gated_mlp(mlp.under("shared_expert"), norm, shared_inner, act, False)
         return MixtureOfExperts(
-            gated_mlp(mlp.under("shared_expert"), norm, shared_inner, act, False),
-            # A rounding error in a score picks another expert.
-            Linear(replace(fuse(gates).matrix, precision="exact")),
+            replace(
+                shared,
+                up=shared.up.with_role("expert_up"),
+                down=shared.down.with_role("expert_down"),
+            ),
+            fuse(gates, "router"),
             chosen,
-            replace(up, gated=True),
-            down,
+            replace(up, gated=True, role="expert_up"),
+            replace(down, role="expert_down"),
         )
 
 
@@ -125,4 +132,4 @@ def _stack(tensors: Tensors, count: int, names: tuple[str, ...], rows: int, colu
     def load() -> Values:
         return join([part.load() for part in parts]).reshape(shape)
 
-    return Matrix(f"{parts[0].name}+", shape, load)
+    return Matrix(f"{parts[0].name}+", shape, load, depth=tensors.depth)

@@ -2,9 +2,10 @@
 
 from math import isqrt
 
-from vlmc_graphs.model import Source, VisionLanguageModel
+from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.common import activation, plain_mlp
 from vlmc_graphs.readers.qwen_tower import EPS, QwenTowerReader
+from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.text import TextReader
 from vlmc_graphs.vit import Block, Projector, Tower
 

@@ -1,8 +1,9 @@
 """SmolVLM and Idefics3: SigLIP over split tiles, pixel shuffle, and a Llama decoder."""
 
-from vlmc_graphs.model import Recipe, Source, VisionLanguageModel
+from vlmc_graphs.model import Recipe, VisionLanguageModel
 from vlmc_graphs.readers.preprocessing import HALF_COLOURS, LANCZOS, recipe, square_side
 from vlmc_graphs.readers.siglip import SIGLIP_DEFAULTS, SiglipReader
+from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.text import backbone
 from vlmc_graphs.vit import Projector, Tower
 

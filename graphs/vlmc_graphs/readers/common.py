@@ -1,9 +1,10 @@
 """Settings that towers and decoders spell alike."""
 
-from vlmc_graphs.config import Config
+from vlmc_graphs.batch import Activation
 from vlmc_graphs.layers import FeedForward
-from vlmc_graphs.ops import Activation
-from vlmc_graphs.weights import Norm, Tensors, fuse
+from vlmc_graphs.readers.config import Config
+from vlmc_graphs.readers.tensors import Tensors
+from vlmc_graphs.weights import Norm, fuse
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -28,14 +29,12 @@ def head_size(config: Config, width: int, heads_key: str) -> int:
 def gated_mlp(mlp: Tensors, norm: Norm, inner: int, act: Activation, bias: bool) -> FeedForward:
     [width] = norm.scale.shape
     halves = [mlp.linear(name, inner, width, bias) for name in ("gate_proj", "up_proj")]
-    down = mlp.linear("down_proj", width, inner, bias)
-    return FeedForward(norm, fuse(halves, gated=True), act, down)
+    down = mlp.linear("down_proj", width, inner, bias).with_role("mlp_down")
+    return FeedForward(norm, fuse(halves, "mlp_up", gated=True), act, down)
 
 
 def plain_mlp(mlp: Tensors, norm: Norm, inner: int, act: Activation, stem: str) -> FeedForward:
     [width] = norm.scale.shape
-    up, down = (
-        mlp.linear(f"{stem}1", inner, width, True),
-        mlp.linear(f"{stem}2", width, inner, True),
-    )
+    up = mlp.linear(f"{stem}1", inner, width, True).with_role("mlp_up")
+    down = mlp.linear(f"{stem}2", width, inner, True).with_role("mlp_down")
     return FeedForward(norm, up, act, down)

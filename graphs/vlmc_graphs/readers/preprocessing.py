@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from vlmc_graphs.config import Config
 from vlmc_graphs.model import Recipe
+from vlmc_graphs.readers.config import Config
 
 CLIP_COLOURS = {
     "image_mean": [0.48145466, 0.4578275, 0.40821073],

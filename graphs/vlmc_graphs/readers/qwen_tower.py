@@ -5,14 +5,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmc_graphs.batch import Heads
-from vlmc_graphs.config import Config
 from vlmc_graphs.layers import Attention
-from vlmc_graphs.model import Recipe, Source
+from vlmc_graphs.model import Recipe
 from vlmc_graphs.readers.common import head_size
+from vlmc_graphs.readers.config import Config
 from vlmc_graphs.readers.preprocessing import native_recipe
 from vlmc_graphs.readers.rotary import read_tower_rope
+from vlmc_graphs.readers.source import Source
+from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.rope import Rope
-from vlmc_graphs.weights import Linear, Norm, Tensors, Values
+from vlmc_graphs.weights import Linear, Norm, Values
 
 EPS = 1e-6
 
@@ -56,8 +58,8 @@ class QwenTowerReader:
 
     def attention(self, layer: Tensors, norm: Norm) -> Attention:
         heads = self.vision.size("num_heads")
-        qkv = layer.linear("attn.qkv", 3 * self.width, self.width, True)
-        out = layer.linear("attn.proj", self.width, self.width, True)
+        qkv = layer.linear("attn.qkv", 3 * self.width, self.width, True).with_role("mixer_in")
+        out = layer.linear("attn.proj", self.width, self.width, True).with_role("mixer_out")
         return Attention(norm, qkv, Heads(heads, heads, self.head_size), out)
 
     def rope(self) -> Rope:

@@ -6,7 +6,7 @@ from typing import Literal
 import numpy as np
 
 from vlmc_graphs import rope
-from vlmc_graphs.config import Config
+from vlmc_graphs.readers.config import Config
 
 Axes = Literal["linear", "sectioned", "interleaved"]
 

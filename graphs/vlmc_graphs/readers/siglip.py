@@ -5,11 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from vlmc_graphs.batch import Heads
-from vlmc_graphs.config import Config
 from vlmc_graphs.layers import Attention
 from vlmc_graphs.readers.common import activation, head_size, plain_mlp
+from vlmc_graphs.readers.config import Config
+from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.vit import Block
-from vlmc_graphs.weights import Linear, Norm, Tensors, Weight, fuse
+from vlmc_graphs.weights import Linear, Norm, Weight, fuse
 
 SIGLIP_DEFAULTS = {
     "hidden_size": 768,
@@ -83,6 +84,11 @@ class SiglipReader:
         first, second = (self.norm(f"{name}.layer_norm{i}") for i in (1, 2))
         inner, act = self.vision.size("intermediate_size"), activation(self.vision, "gelu")
         return Block(
-            Attention(first, fuse(qkv), Heads(heads, heads, self.head_size), out),
+            Attention(
+                first,
+                fuse(qkv, "mixer_in"),
+                Heads(heads, heads, self.head_size),
+                out.with_role("mixer_out"),
+            ),
             plain_mlp(layer.under("mlp"), second, inner, act, "fc"),
         )

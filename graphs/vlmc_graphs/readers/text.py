@@ -1,16 +1,17 @@
 """Reads decoders of the Llama kind. A family overrides what its layers do differently."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from vlmc_graphs.batch import Heads
-from vlmc_graphs.config import Config
 from vlmc_graphs.decoder import Decoder, Layer
 from vlmc_graphs.layers import Attention, FeedForward, Mixer, MixtureOfExperts
-from vlmc_graphs.model import Source
 from vlmc_graphs.readers.common import activation, gated_mlp, head_size
+from vlmc_graphs.readers.config import Config
 from vlmc_graphs.readers.rotary import Axes, read_rope
-from vlmc_graphs.weights import Linear, Norm, Tensors, fuse
+from vlmc_graphs.readers.source import Source
+from vlmc_graphs.readers.tensors import Tensors
+from vlmc_graphs.weights import Linear, Norm, fuse
 
 _LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
@@ -55,21 +56,19 @@ class TextReader:
 
     def decoder(self, source: Source, body: Tensors, head: Tensors) -> Decoder:
         self.text.require("use_sliding_window", False)
-        table = body.matrix("embed_tokens.weight", self.text.size("vocab_size"), self.width)
+        table = body.matrix(
+            "embed_tokens.weight", self.text.size("vocab_size"), self.width, role="embedding"
+        )
         # transformers ties if either level says so, but a stored head wins.
         tied = source.config.flag("tie_word_embeddings") or self.text.flag("tie_word_embeddings")
         stored = head.has("weight") or not tied
-        output = Linear(head.matrix("weight", *table.shape) if stored else table).sensitive()
+        output = Linear(head.matrix("weight", *table.shape) if stored else table).with_role("head")
         layers = []
-        for depth in range(count := self.text.size("num_hidden_layers")):
-            layer = body.under(f"layers.{depth}")
+        for depth in range(self.text.size("num_hidden_layers")):
+            layer = body.decoder_layer(depth)
             mixer = self.mixer(layer, self.norm(layer, "input_layernorm"), depth)
             norm = self.norm(layer, "post_attention_layernorm")
-            mlp = self.feed_forward(layer.under("mlp"), norm)
-            # The outermost layers write and erase the residual stream's largest values.
-            if isinstance(mlp, FeedForward) and not count // 10 <= depth < count - count // 10:
-                mlp = replace(mlp, down=mlp.down.sensitive())
-            layers.append(Layer(mixer, mlp))
+            layers.append(Layer(mixer, self.feed_forward(layer.under("mlp"), norm)))
         return Decoder(
             table if stored else output.matrix,
             layers,
@@ -100,12 +99,17 @@ class TextReader:
         norms = [self.norm(tensors, n, size) for n in ("q_norm", "k_norm") if self.head_norms]
         heads = Heads(queries, keys, size, self.window, gated, *norms)
         out = tensors.linear("o_proj", self.width, queries * size, self.output_bias)
-        return Attention(norm, fuse(self.projections(tensors, heads)).sensitive(), heads, out)
+        project = fuse(self.projections(tensors, heads), "mixer_in")
+        return Attention(norm, project, heads, out.with_role("mixer_out"))
 
     def projections(self, tensors: Tensors, heads: Heads) -> list[Linear]:
-        counts = {"q": heads.queries * (2 if heads.gated else 1), "k": heads.keys, "v": heads.keys}
+        counts = {
+            "q": heads.q_heads * (2 if heads.gated else 1),
+            "k": heads.kv_heads,
+            "v": heads.kv_heads,
+        }
         return [
-            tensors.linear(f"{name}_proj", count * heads.size, self.width, self.projection_bias)
+            tensors.linear(f"{name}_proj", count * heads.head_dim, self.width, self.projection_bias)
             for name, count in counts.items()
         ]
 

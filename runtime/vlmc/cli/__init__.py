@@ -8,7 +8,8 @@ import warnings
 import typer
 from PIL import Image
 
-from vlmc.cli import bench, build, chat, inspect, pack, run, serve
+from vlmc.cli import bench, chat, inspect, pack, run, serve, verify
+from vlmc.cli.compile import compile_command
 from vlmc.errors import VlmcError
 
 app = typer.Typer(
@@ -17,11 +18,11 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-app.command("compile")(build.compile_command)
+app.command("compile")(compile_command)
 app.command("run")(run.run_command)
 app.command("chat")(chat.chat_command)
 app.command("serve")(serve.serve_command)
-app.command("verify")(build.verify_command)
+app.command("verify")(verify.verify_command)
 app.command("inspect")(inspect.inspect_command)
 app.command("bench")(bench.bench_command)
 app.command("pack")(pack.pack_command)

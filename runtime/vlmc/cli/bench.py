@@ -7,13 +7,12 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from vlmc import measure
-from vlmc.artifact import open_artifact
+from vlmc.artifact.reader import open_artifact
+from vlmc.bench import workloads
+from vlmc.bench.kernel_profile import profile_kernels
 from vlmc.cli import options
-from vlmc.engine import Engine
+from vlmc.engine.engine import Engine
 from vlmc.images.decode import read_bounded
-from vlmc.manifest import WEIGHTS_FILE
-from vlmc.profile import profile_kernels
 
 _PREFILL_TOKENS, _SHORT_PROMPT, _DECODE_TOKENS = 512, 32, 64
 
@@ -29,16 +28,16 @@ def bench_command(
 ) -> None:
     """Measure vision, prefill and decode rates and peak memory. No cache or draft helps."""
     opened = open_artifact(artifact)
-    engine = Engine(opened, threads, speculate=False)
-    content = measure.synthetic_image()
+    engine = Engine(opened, threads=threads, speculate=False)
+    content = workloads.synthetic_image()
     if image:
         with image.open("rb") as file:
             content = read_bounded(file, str(image), engine.prompts.limits)
     length = min(_PREFILL_TOKENS, engine.context - 1)
-    measure.text_request(engine, _SHORT_PROMPT, 2)  # brings the weights into memory
-    pictured = [measure.image_request(engine, content, 1, max_image_tokens) for _ in range(runs)]
-    long = [measure.text_request(engine, length, 1).timings for _ in range(runs)]
-    short = [measure.text_request(engine, _SHORT_PROMPT, _DECODE_TOKENS) for _ in range(runs)]
+    workloads.text_request(engine, _SHORT_PROMPT, 2)  # brings the weights into memory
+    pictured = [workloads.image_request(engine, content, 1, max_image_tokens) for _ in range(runs)]
+    long = [workloads.text_request(engine, length, 1).timings for _ in range(runs)]
+    short = [workloads.text_request(engine, _SHORT_PROMPT, _DECODE_TOKENS) for _ in range(runs)]
     image_tokens = pictured[0].usage.image_tokens
     figures: dict[str, Any] = {
         "target": engine.build.target,
@@ -48,8 +47,8 @@ def bench_command(
         "vision_tok_s": image_tokens / median(result.timings.vision_s for result in pictured),
         "prefill_tok_s": length / median(timings.prefill_s for timings in long),
         "decode_tok_s": median(result.timings.decode_tok_s or 0 for result in short),
-        "weights_mb": opened.manifest.files[WEIGHTS_FILE].size / 1e6,
-        "peak_memory_mb": measure.peak_memory() / 1e6,
+        "weights_mb": opened.manifest.files[engine.build.weights].size / 1e6,
+        "peak_memory_mb": workloads.peak_memory() / 1e6,
     }
     kernels = profile_kernels(opened, engine.threads) if profile else {}
     if as_json:

@@ -6,14 +6,13 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from vlmc.artifact import open_artifact
+from vlmc.api import Model, Options, load
 from vlmc.cli import options
-from vlmc.cli.run import Part, opening, show, user_message
-from vlmc.engine import Engine
+from vlmc.cli.inputs import Part, opening, user_message
+from vlmc.cli.output import show
 from vlmc.errors import VlmcError
 from vlmc.images.decode import decode_image
 from vlmc.limits import Limits
-from vlmc.model import Model, Options
 
 _HELP = "/image PATH adds an image to your next message, /reset starts over, /exit leaves."
 
@@ -36,7 +35,7 @@ def chat_command(
 ) -> None:
     """Chat about images in the terminal."""
     limits = options.read_limits(limit)
-    model = Model(Engine(open_artifact(artifact), threads, context, None, limits, speculate))
+    model = load(artifact, threads=threads, context=context, limits=limits, speculate=speculate)
     settings = Options(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -61,12 +60,14 @@ def chat_command(
 
 
 def _lines() -> Iterator[str]:
-    if interactive := sys.stdin.isatty():
+    interactive = sys.stdin.isatty()
+    if interactive:
         with suppress(ImportError):
             import readline  # noqa: F401  (gives `input` line editing)
     with suppress(EOFError):
         while True:
-            if line := input("> " if interactive else "").strip():
+            line = input("> " if interactive else "").strip()
+            if line:
                 yield line
 
 

@@ -6,11 +6,10 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from vlmc import cpu
-from vlmc.artifact import Artifact, open_artifact
+from vlmc.artifact.manifest import TEMPLATE_FILE, Build, Source
+from vlmc.artifact.reader import Artifact, open_artifact, unmet_needs
 from vlmc.cli import options
-from vlmc.manifest import TEMPLATE_FILE
-from vlmc.template import ChatTemplate
+from vlmc.prompt.template import ChatTemplate
 
 
 def inspect_command(
@@ -51,10 +50,12 @@ def _facts(artifact: Artifact) -> dict[str, dict[str, Any]]:
         "model": {
             "name": manifest.name,
             "architecture": manifest.architecture,
+            "source": _source(manifest.source),
             "quant": manifest.quant,
             "layers": [f"{count} {storage}" for storage, count in layers.items()],
             "vocabulary": language.vocabulary,
             "format": manifest.format,
+            "requires": list(manifest.requires),
             "built with": f"vlmc {manifest.vlmc_version}, IREE {manifest.iree_version}",
         },
         "entries": {
@@ -72,11 +73,22 @@ def _facts(artifact: Artifact) -> dict[str, dict[str, Any]]:
             "thinking": template.can_think,
             "tools": template.takes_tools,
         },
-        "targets": {
-            build.target: f"this machine lacks {', '.join(gaps)}"
-            if (gaps := cpu.missing(build.architecture, build.features))
-            else "runs here"
-            for build in manifest.builds
-        },
+        "targets": {build.target: _status(build) for build in manifest.builds},
+        "matrices": {file: _formats(formats) for file, formats in manifest.matrices.items()},
         "bytes": sizes | {"total": sum(sizes.values())},
     }
+
+
+def _source(source: Source | None) -> str:
+    if source is None:
+        return "not recorded"
+    return f"{source.name}@{source.revision}" if source.revision else source.name
+
+
+def _status(build: Build) -> str:
+    gaps = unmet_needs(build)
+    return f"this machine lacks {', '.join(gaps)}" if gaps else "runs here"
+
+
+def _formats(matrices: dict[str, str]) -> list[str]:
+    return [f"{count} {name}" for name, count in Counter(matrices.values()).most_common()]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from vlmc.artifact import open_artifact
+from vlmc.artifact.reader import open_artifact
 from vlmc.cli import options
 
 

@@ -1,23 +1,16 @@
 """`vlmc run`: answer one prompt."""
 
 import json
-import sys
-from collections.abc import Sequence
 from dataclasses import asdict
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option
 
-from vlmc.artifact import open_artifact
+from vlmc.api import load
 from vlmc.cli import options
-from vlmc.engine import Engine
+from vlmc.cli.inputs import image_parts, opening, user_message
+from vlmc.cli.output import show
 from vlmc.errors import VlmcError
-from vlmc.images.decode import read_bounded
-from vlmc.limits import Limits
-from vlmc.model import Model, Stream
-from vlmc.results import Generation
-
-Part = dict[str, Any]
 
 
 def run_command(
@@ -44,11 +37,11 @@ def run_command(
     if prompt is None:
         if not images:
             raise VlmcError("give a --prompt, an --image, or both")
-        prompt = "Describe these images." if images[1:] else "Describe this image."
+        prompt = "Describe these images." if len(images) > 1 else "Describe this image."
     limits = options.read_limits(limit)
     messages = opening(system)
     messages.append(user_message(image_parts(images or [], limits), prompt))
-    model = Model(Engine(open_artifact(artifact), threads, context, None, limits, speculate))
+    model = load(artifact, threads=threads, context=context, limits=limits, speculate=speculate)
     stream = model.stream(
         messages,
         max_tokens=max_tokens,
@@ -64,50 +57,3 @@ def run_command(
     result = show(stream, quiet=as_json)
     if as_json:
         print(json.dumps(asdict(result)))
-
-
-def opening(system: str | None) -> list[dict[str, Any]]:
-    return [] if system is None else [{"role": "system", "content": system}]
-
-
-def user_message(images: Sequence[Part], text: str) -> dict[str, Any]:
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
-
-
-def image_parts(paths: Sequence[str], limits: Limits) -> list[Part]:
-    name = "standard input"
-    piped = read_bounded(sys.stdin.buffer, name, limits) if "-" in paths else None
-    standard_input = {"type": "image", "image": piped, "name": name}
-    return [standard_input if path == "-" else {"type": "image", "image": path} for path in paths]
-
-
-def show(stream: Stream, quiet: bool = False) -> Generation:
-    """The answer goes to standard output as it comes, and all else to standard error."""
-    with stream:
-        for notice in stream.notices:
-            print(f"note: {notice}", file=sys.stderr)
-        begun = False
-        for piece in () if quiet else stream:
-            shown = piece if begun else piece.lstrip()
-            begun = begun or bool(shown)
-            print(shown, end="", flush=True)
-        if not quiet:
-            print(flush=True)
-        result = stream.result
-    for number, image in enumerate(result.images, 1):
-        size = f"{image.width}x{image.height}"
-        print(f"image {number}: {size}, {image.tokens} tokens", file=sys.stderr)
-    print(_summary(result), file=sys.stderr)
-    return result
-
-
-def _summary(result: Generation) -> str:
-    usage, timings = result.usage, result.timings
-    rate = f" at {timings.decode_tok_s:.1f} tokens/s" if timings.decode_tok_s else ""
-    ending = ", cut off at the length limit" if result.finish_reason == "length" else ""
-    return (
-        f"prompt: {usage.prefill_tokens} tokens, {usage.cached_tokens} cached; "
-        f"first token after {timings.ttft_s:.2f} s (preprocess {timings.preprocess_s:.2f}, "
-        f"vision {timings.vision_s:.2f}, prefill {timings.prefill_s:.2f})\n"
-        f"answer: {usage.completion_tokens} tokens{rate}{ending}"
-    )

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from vlmc import cpu
-from vlmc.artifact import open_artifact
+from vlmc.artifact import cpu
+from vlmc.artifact.reader import open_artifact
 from vlmc.cli import options
-from vlmc.engine import plan_capacity
+from vlmc.engine.engine import plan_capacity
 from vlmc.errors import VlmcError
 
 if TYPE_CHECKING:  # the server's packages would slow the start of every other command
@@ -66,9 +66,15 @@ def serve_command(
         raise VlmcError(f"--allow-image-network: {error}") from None
     if ray_address and not replicas:
         raise VlmcError("--ray-address needs --replicas")
-    networks, limits = listed if allow_image_urls else None, options.read_limits(limit)
     settings = Settings(
-        artifact, threads, context, cache_tokens, limits, speculate, max_queue, networks
+        artifact=artifact,
+        threads=threads,
+        context=context,
+        cache_tokens=cache_tokens,
+        limits=options.read_limits(limit),
+        speculate=speculate,
+        max_queue=max_queue,
+        image_networks=listed if allow_image_urls else None,
     )
     serving = (
         _replicated(settings, api_key, replicas, ray_address)
@@ -98,7 +104,7 @@ def _single(settings: "Settings", api_key: str | None) -> Iterator["ASGIApp"]:
 def _replicated(
     settings: "Settings", api_key: str | None, replicas: int, address: str | None
 ) -> Iterator["ASGIApp"]:
-    from vlmc.cluster.runtime import deployed
+    from vlmc.server.cluster.deploy import deployed
 
     # Bad artifacts and settings get their clear error here, and not inside Ray.
     opened = open_artifact(settings.artifact)
@@ -109,7 +115,7 @@ def _replicated(
         settings = replace(settings, artifact=str(opened.path.absolute()))
     threads = settings.threads or max(1, cpu.default_threads() // replicas)
     with deployed(replace(settings, threads=threads), replicas, address) as handles:
-        from vlmc.cluster.front import Front
+        from vlmc.server.cluster.front import Front
 
         yield Front(handles, settings, api_key)
 

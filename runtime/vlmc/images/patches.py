@@ -1,4 +1,4 @@
-"""Turns one piece of an image into the tower's inputs."""
+"""Turns one tile of an image into the tower's inputs."""
 
 from functools import lru_cache
 from typing import Any, Literal
@@ -7,26 +7,26 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlmc.manifest import ImageRecipe
+from vlmc.artifact.manifest import ImageRecipe
 
 Arrays = dict[str, NDArray[Any]]
 
 
-def normalized_pixels(recipe: ImageRecipe, piece: Image.Image) -> NDArray[np.float32]:
+def normalized_pixels(recipe: ImageRecipe, tile: Image.Image) -> NDArray[np.float32]:
     """[height, width, 3]."""
-    lines = np.asarray(piece).reshape(piece.height, -1)
+    lines = np.asarray(tile).reshape(tile.height, -1)
     scale, shift = np.divide(recipe.rescale, recipe.std), np.divide(recipe.mean, recipe.std)
     # Whole lines at a time: NumPy is slow on an innermost axis of 3.
-    pixels: NDArray[np.float32] = lines * np.tile(scale.astype(np.float32), piece.width)
-    pixels -= np.tile(shift.astype(np.float32), piece.width)
-    return pixels.reshape(piece.height, piece.width, 3)
+    pixels: NDArray[np.float32] = lines * np.tile(scale.astype(np.float32), tile.width)
+    pixels -= np.tile(shift.astype(np.float32), tile.width)
+    return pixels.reshape(tile.height, tile.width, 3)
 
 
-def tower_inputs(recipe: ImageRecipe, piece: Image.Image) -> Arrays:
+def tower_inputs(recipe: ImageRecipe, tile: Image.Image) -> Arrays:
     size = recipe.patch
-    rows, columns = piece.height // size, piece.width // size
+    rows, columns = tile.height // size, tile.width // size
     geometry = _geometry(recipe, rows, columns)
-    pixels = normalized_pixels(recipe, piece)[: rows * size, : columns * size]
+    pixels = normalized_pixels(recipe, tile)[: rows * size, : columns * size]
     y, x = geometry["coordinates"].T
     patches = pixels.reshape(rows, size, columns, size * 3)[y, :, x].reshape(len(y), -1)
     if recipe.class_rows:

@@ -4,21 +4,23 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.resources import files
 
-from fastapi import APIRouter, Depends, FastAPI, Request, Response
-from fastapi.responses import HTMLResponse, JSONResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import HTMLResponse, JSONResponse, Response
+from starlette.routing import Route
 
-from vlmc.artifact import Artifact
+from vlmc.artifact.reader import Artifact
+from vlmc.prompt.vocabulary import Vocabulary
 from vlmc.server.connections import authorize
-from vlmc.server.exchange import Exchange
 from vlmc.server.fetch import Fetcher
-from vlmc.server.grammars import Grammars
+from vlmc.server.handler import RequestHandler
 from vlmc.server.metrics import Metrics
-from vlmc.server.problems import Problem
-from vlmc.server.replies import Json
-from vlmc.server.service import Service
-from vlmc.server.tasks import TaskReader
+from vlmc.server.openai.errors import ApiError
+from vlmc.server.openai.prepare import RequestPreparer
+from vlmc.server.openai.responses import Json
+from vlmc.server.worker import EngineWorker
 
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -27,71 +29,78 @@ _PAGE_POLICY = (
 
 
 def create_app(
-    artifact: Artifact, service: Service, api_key: str | None = None, fetch: Fetcher | None = None
-) -> FastAPI:
+    artifact: Artifact,
+    worker: EngineWorker,
+    api_key: str | None = None,
+    fetch: Fetcher | None = None,
+) -> Starlette:
+    metrics = Metrics(worker)
+    preparer = RequestPreparer(worker, Vocabulary(artifact), fetch)
+
     @asynccontextmanager
-    async def lifespan(_: FastAPI) -> AsyncIterator[None]:
+    async def lifespan(_: Starlette) -> AsyncIterator[None]:
         yield
-        service.close()
+        worker.close()
 
-    app = FastAPI(lifespan=lifespan, openapi_url=None)
-    engine, metrics = service.engine, Metrics(service)
-    tasks = TaskReader(service, Grammars(artifact, engine.prompts.limits), fetch)
-
-    async def check_key(request: Request) -> None:
+    async def chat(request: Request) -> Response:
         authorize(request, api_key)
+        return RequestHandler(worker, metrics, preparer.chat)
 
-    api = APIRouter(prefix="/v1", dependencies=[Depends(check_key)])
+    async def complete(request: Request) -> Response:
+        authorize(request, api_key)
+        return RequestHandler(worker, metrics, preparer.completion)
 
-    @api.post("/chat/completions")
-    async def chat() -> Response:
-        return Exchange(service, metrics, tasks.chat)
+    async def models(request: Request) -> Response:
+        authorize(request, api_key)
+        return JSONResponse({"object": "list", "data": [_model_card(worker)]})
 
-    @api.post("/completions")
-    async def complete() -> Response:
-        return Exchange(service, metrics, tasks.completion)
+    async def model(request: Request) -> Response:
+        authorize(request, api_key)
+        if request.path_params["name"] != artifact.manifest.name:
+            raise ApiError(404, f"this server has only the model {artifact.manifest.name}")
+        return JSONResponse(_model_card(worker))
 
-    def card() -> Json:
-        template = engine.prompts.template
-        capabilities = {
-            "vision": engine.takes_images,
-            "thinking": template.can_think,
-            "tools": template.takes_tools,
-        }
-        identity = {"id": artifact.manifest.name, "object": "model", "owned_by": "vlmc"}
-        return identity | {"created": 0, "context": engine.context, "capabilities": capabilities}
+    async def health(_: Request) -> Response:
+        return JSONResponse(worker.health(), 503 if worker.is_dead else 200)
 
-    @api.get("/models")
-    async def models() -> Response:
-        return JSONResponse({"object": "list", "data": [card()]})
-
-    @api.get("/models/{name:path}")
-    async def model(name: str) -> Response:
-        if name != artifact.manifest.name:
-            raise Problem(404, f"this server has only the model {artifact.manifest.name}")
-        return JSONResponse(card())
-
-    @app.get("/health")
-    async def health() -> Response:
-        return JSONResponse(service.health(), 503 if service.is_dead else 200)
-
-    @app.get("/metrics")
-    async def prometheus() -> Response:
+    async def prometheus(_: Request) -> Response:
         return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    @app.get("/")
-    async def page() -> Response:
-        html = files(__package__).joinpath("page.html").read_text("utf-8")
-        return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+    routes = [
+        Route("/v1/chat/completions", chat, methods=["POST"]),
+        Route("/v1/completions", complete, methods=["POST"]),
+        Route("/v1/models", models),
+        Route("/v1/models/{name:path}", model),
+        Route("/health", health),
+        Route("/metrics", prometheus),
+        Route("/", _page),
+    ]
+    handlers = {ApiError: _refuse, HTTPException: _refuse}
+    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
 
-    @app.exception_handler(Problem)
-    async def refuse(_: Request, problem: Problem) -> Response:
-        return problem.response()
 
-    @app.exception_handler(HTTPException)
-    async def no_route(request: Request, error: HTTPException) -> Response:
-        message = f"{request.method} {request.url.path} is not supported"
-        return Problem(error.status_code, message).response()
+def _model_card(worker: EngineWorker) -> Json:
+    engine, template = worker.engine, worker.engine.prompts.template
+    return {
+        "id": engine.manifest.name,
+        "object": "model",
+        "owned_by": "vlmc",
+        "created": 0,
+        "context": engine.context,
+        "capabilities": {
+            "vision": True,
+            "thinking": template.can_think,
+            "tools": template.takes_tools,
+        },
+    }
 
-    app.include_router(api)
-    return app
+
+async def _page(_: Request) -> Response:
+    html = files(__package__).joinpath("page.html").read_text("utf-8")
+    return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+async def _refuse(request: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException):
+        error = ApiError(error.status_code, f"{request.method} {request.url.path} is not supported")
+    return ApiError.of(error).response()

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from starlette.requests import Request
 
-from vlmc.server.problems import Problem
+from vlmc.server.openai.errors import ApiError
 
 T = TypeVar("T")
 _BODY_SECONDS = 120
@@ -17,12 +17,12 @@ def authorize(request: Request, api_key: str | None) -> None:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
     given = key.encode("latin-1") if scheme.lower() == "bearer" else b""
     if api_key and not secrets.compare_digest(given, api_key.encode()):
-        raise Problem(401, "the API key is missing or wrong")
+        raise ApiError(401, "the API key is missing or wrong")
 
 
 async def read_body(request: Request, limit: int) -> bytes:
     """After this, the only message left to receive is the disconnect."""
-    too_large = Problem(413, f"the body is larger than the limit of {limit:,} bytes")
+    too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes")
     if int(request.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
@@ -33,7 +33,7 @@ async def read_body(request: Request, limit: int) -> bytes:
                 if len(body) > limit:
                     raise too_large
     except TimeoutError:
-        raise Problem(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
+        raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
     return bytes(body)
 
 

@@ -56,9 +56,9 @@ class Fetcher:
             raise VlmcError(f"{name} must be a data, http or https URL")
         is_secure = parts.scheme == "https"
         port = parts.port or (443 if is_secure else 80)
-        target = (
-            quote(parts.path or "/", "/%:@!$&'()*+,;=~") + "?" * bool(parts.query) + parts.query
-        )
+        target = quote(parts.path or "/", "/%:@!$&'()*+,;=~")
+        if parts.query:
+            target += f"?{parts.query}"
         raw = self._connect(parts.hostname, port, name, deadline)
         # A socket's own timeout starts anew with each byte; this one ends a trickle too.
         with raw, raw.dup() as handle:

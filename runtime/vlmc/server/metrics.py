@@ -3,7 +3,7 @@
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
 from vlmc.results import Generation
-from vlmc.server.service import Service
+from vlmc.server.worker import EngineWorker
 
 _TOKENS = {
     "prompt_tokens": "Prompt tokens, with an image as its one placeholder",
@@ -16,7 +16,7 @@ _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 
 
 class Metrics:
-    def __init__(self, service: Service) -> None:
+    def __init__(self, worker: EngineWorker) -> None:
         self.registry = registry = CollectorRegistry()
         ProcessCollector(registry=registry)
         self._requests = Counter(
@@ -31,11 +31,11 @@ class Metrics:
         self._first_token = Histogram(
             "vlmc_ttft_seconds", "Time to the first token", buckets=_SECONDS, registry=registry
         )
-        engine = service.engine
+        engine = worker.engine
         pages = engine.scheduler.pages
         gauges = {
             "active_sequences": ("Sequences in the batch", lambda: engine.active),
-            "queue_depth": ("Requests that are not in the batch yet", lambda: service.queue_depth),
+            "queue_depth": ("Requests that are not in the batch yet", lambda: worker.queue_depth),
             "cache_pages": ("Pages of the cache", lambda: pages.count),
             "cache_pages_free": ("Pages that nothing holds", lambda: pages.available),
             "images_encoded": (

@@ -1,0 +1,1 @@
+"""Tracing, kernel calls, linking and IREE: what every back end shares."""

@@ -1,0 +1,69 @@
+"""Calls of kernels and loads of weights, as custom calls that `linking` resolves."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import jax
+import numpy as np
+from jax import Array, ShapeDtypeStruct
+
+from vlmc_compiler.codegen.emitter import Binding, Executable, Kernel, generate
+from vlmc_compiler.weights.pack import Parameter
+
+PARAMETER_CALL = "parameter"
+_DTYPES = {"f16": np.float16, "f32": np.float32, "i32": np.int32}
+
+# An array for an input or an update, a shape for an output, or None for an absent option.
+Operand = Array | ShapeDtypeStruct | None
+
+
+def result(element: str, *shape: int) -> ShapeDtypeStruct:
+    return ShapeDtypeStruct(shape, _DTYPES[element])
+
+
+@dataclass
+class Calls:
+    """Emits one module's custom calls, and collects what they refer to."""
+
+    executables: dict[str, Executable] = field(default_factory=dict)
+    parameters: dict[str, Parameter] = field(default_factory=dict)
+
+    def load(self, parameter: Parameter) -> Array:
+        name = parameter.weight.name
+        known = self.parameters.setdefault(name, parameter)
+        assert known == parameter, f"two different weights are named {name}"
+        stored = ShapeDtypeStruct(parameter.shape, parameter.dtype)
+        return jax.ffi.ffi_call(f"{PARAMETER_CALL}:{name}", stored)()
+
+    def dispatch(self, kernel: Kernel, /, **operands: Operand) -> dict[str, Array]:
+        """Operands go by their bindings' names. Returns what the kernel writes, also by name."""
+        executable = generate(kernel)
+        given = {name: operand for name, operand in operands.items() if operand is not None}
+        _check(kernel, executable.bindings, given)
+        self.executables[executable.symbol] = executable
+        read = [b.name for b in executable.bindings if b.access != "output"]
+        written = [b.name for b in executable.bindings if b.access != "input"]
+        results = jax.ffi.ffi_call(
+            executable.symbol,
+            [ShapeDtypeStruct(given[name].shape, given[name].dtype) for name in written],
+            input_output_aliases={read.index(n): written.index(n) for n in written if n in read},
+        )(*(given[name] for name in read))
+        return dict(zip(written, results, strict=True))
+
+
+def _check(
+    kernel: Kernel, bindings: Sequence[Binding], given: dict[str, Array | ShapeDtypeStruct]
+) -> None:
+    """Kernels check no bounds, so a wrong operand would be a wild access at run time."""
+    names = {binding.name for binding in bindings}
+    if missing := sorted(names - given.keys()):
+        raise TypeError(f"{kernel.label} is not given {', '.join(missing)}")
+    if unknown := sorted(given.keys() - names):
+        raise TypeError(f"{kernel.label} has no binding {', '.join(unknown)}")
+    for name, element, access in bindings:
+        operand = given[name]
+        if operand.dtype != _DTYPES[element]:
+            raise TypeError(f"{kernel.label} takes {name} as {element}, not {operand.dtype}")
+        if isinstance(operand, ShapeDtypeStruct) != (access == "output"):
+            wanted = "a shape" if access == "output" else "an array"
+            raise TypeError(f"{kernel.label} takes {wanted} for its {access} {name}")

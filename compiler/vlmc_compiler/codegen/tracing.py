@@ -1,0 +1,178 @@
+"""Traces a model's entries to StableHLO from shapes alone, and describes them for the manifest."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import jax
+from jax import Array, ShapeDtypeStruct
+
+from vlmc.artifact import manifest
+from vlmc.artifact.manifest import Entry, ImageRecipe, Tensor
+from vlmc_compiler.codegen.backend import Backend
+from vlmc_compiler.codegen.calls import Calls
+from vlmc_compiler.codegen.linking import link
+from vlmc_compiler.weights.formats import ceil_div
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs.batch import PAGE_ROWS, Rows, State
+from vlmc_graphs.decoder import Decoder, Wanted
+from vlmc_graphs.lowering import lowered_by
+from vlmc_graphs.vit import Tower
+
+LANGUAGE_BUCKETS = (4, 32, 256)
+STEP_SEQUENCES = 32
+_SMALLEST_PATCH_BUCKET = 256
+
+Graph = Callable[[Mapping[str, Array]], Mapping[str, Array]]
+
+
+@dataclass
+class Tracer:
+    """Collects the entries of one module."""
+
+    name: str
+    backend: Backend
+    recipe: QuantRecipe
+    calls: Calls = field(default_factory=Calls)
+    functions: dict[str, str] = field(default_factory=dict)
+
+    def trace(
+        self, name: str, graph: Graph, inputs: Sequence[Tensor], int8_activations: bool = False
+    ) -> Entry:
+        outputs: list[str] = []
+
+        def flat(*arrays: Array) -> list[Array]:
+            results = graph({t.name: array for t, array in zip(inputs, arrays, strict=True)})
+            outputs.extend(results)
+            return list(results.values())
+
+        with lowered_by(self.backend.lowering(self.recipe, self.calls, int8_activations)):
+            shapes = [ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in inputs]
+            lowered = jax.jit(flat, keep_unused=True).lower(*shapes)
+        self.functions[name] = lowered.as_text()
+        results = zip(outputs, lowered.out_info, strict=True)
+        described = tuple(Tensor(name=n, dtype=r.dtype.name, shape=r.shape) for n, r in results)
+        return Entry(function=f"{self.name}.{name}", inputs=tuple(inputs), outputs=described)
+
+    def link(self) -> str:
+        return link(self.name, self.functions, self.calls)
+
+
+def trace_language(tracer: Tracer, decoder: Decoder, row_width: int) -> manifest.Language:
+    layers = []
+    for layer in decoder.layers:
+        mixer = layer.mixer
+        halves = mixer.storage == "paged" and tracer.recipe.is_quantized
+        tensors = tuple(
+            Tensor(name=name, dtype="float16" if halves else "float32", shape=shape)
+            for name, shape in mixer.state_shapes().items()
+        )
+        layers.append(manifest.LayerState(storage=mixer.storage, tensors=tensors))
+    buckets = []
+    for rows in LANGUAGE_BUCKETS:
+        tokens, embeddings = _int32("tokens", rows), _float32("embeddings", rows, row_width)
+        embed = tracer.trace(
+            f"embed_{rows}",
+            lambda given: {"embeddings": decoder.embed(given["tokens"], given["live"])},
+            [tokens, _int32("live", 1)],
+        )
+        bucket = manifest.LanguageBucket(
+            rows=rows,
+            embed=embed,
+            tokens=_trace_step(tracer, decoder, decoder.from_tokens, tokens, layers),
+            embeddings=_trace_step(tracer, decoder, decoder.from_embeddings, embeddings, layers),
+        )
+        buckets.append(bucket)
+    return manifest.Language(
+        vocabulary=decoder.table.outputs,
+        context=decoder.context,
+        page_rows=PAGE_ROWS,
+        sequences=STEP_SEQUENCES,
+        positions="multimodal" if decoder.rope.is_multimodal else "linear",
+        layers=tuple(layers),
+        buckets=tuple(buckets),
+    )
+
+
+def _trace_step(
+    tracer: Tracer,
+    decoder: Decoder,
+    spec: Callable[[Array, Rows, Wanted, Sequence[State]], tuple[Array, list[State]]],
+    first: Tensor,
+    layers: Sequence[manifest.LayerState],
+) -> Entry:
+    rows = first.shape[0]
+    sequences = min(rows, STEP_SEQUENCES)
+    inputs = [
+        first,
+        _int32("live", 1),
+        _int32("sequence", rows),
+        _int32("cache_index", rows),
+        _int32("position", rows, 3),
+        _int32("pages", sequences, ceil_div(decoder.context, PAGE_ROWS)),
+        _int32("slots", sequences),
+        _int32("wanted_live", 1),
+        _int32("wanted_rows", sequences),
+    ]
+    # A pool is declared as its first page. Its real size is the runtime's choice, and declaring
+    # it dynamic would make IREE record the step's commands anew on every call.
+    pools = [
+        Tensor(name=f"{tensor.name}{depth}", dtype=tensor.dtype, shape=(1, *tensor.shape))
+        for depth, layer in enumerate(layers)
+        for tensor in layer.tensors
+    ]
+
+    def step(given: Mapping[str, Array]) -> dict[str, Array]:
+        state = [given[pool.name] for pool in pools]
+        logits, states = spec(
+            given[first.name],
+            Rows(*(given[name] for name in Rows._fields)),
+            Wanted(*(given[name] for name in Wanted._fields)),
+            list(zip(state[::2], state[1::2], strict=True)),
+        )
+        updated = zip(pools, jax.tree.leaves(states), strict=True)
+        return {"logits": logits} | {pool.name: array for pool, array in updated}
+
+    entry = tracer.trace(f"{first.name}_{rows}", step, [*inputs, *pools])
+    return Entry(function=entry.function, inputs=tuple(inputs), outputs=entry.outputs[:1])
+
+
+def trace_vision(tracer: Tracer, tower: Tower, recipe: ImageRecipe, token: int) -> manifest.Vision:
+    buckets = []
+    for rows in _patch_buckets(recipe):
+        known = {
+            tensor.name: tensor
+            for tensor in (
+                _int32("live", 1),
+                _float32("patches", rows, 3 * recipe.patch**2),
+                _int32("taps", rows, 4),
+                _float32("tap_weights", rows, 4),
+                _int32("coordinates", rows, 2),
+                _int32("windows", rows, 2),
+            )
+        }
+        stages = []
+        for stage in tower.stages():
+            inputs = [known[name] for name in stage.inputs]
+            entry = tracer.trace(f"{stage.name}_{rows}", stage.run, inputs, stage.int8_activations)
+            known |= {tensor.name: tensor for tensor in entry.outputs}
+            stages.append(entry)
+        buckets.append(manifest.VisionBucket(rows=rows, stages=tuple(stages)))
+    features = tuple(tower.features)
+    return manifest.Vision(token=token, recipe=recipe, features=features, buckets=tuple(buckets))
+
+
+def _patch_buckets(recipe: ImageRecipe) -> list[int]:
+    if not isinstance(recipe.layout, manifest.NativeResolution):
+        return [recipe.class_rows + (recipe.layout.tile // recipe.patch) ** 2]
+    buckets = [_SMALLEST_PATCH_BUCKET // 4 * recipe.merge**2]
+    while buckets[-1] * recipe.patch**2 < recipe.layout.max_pixels:
+        buckets.append(4 * buckets[-1])
+    return buckets
+
+
+def _int32(name: str, *shape: int) -> Tensor:
+    return Tensor(name=name, dtype="int32", shape=shape)
+
+
+def _float32(name: str, *shape: int) -> Tensor:
+    return Tensor(name=name, dtype="float32", shape=shape)

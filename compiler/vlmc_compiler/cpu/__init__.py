@@ -1,0 +1,1 @@
+"""The CPU back end: a lowering of each op, its kernels and the instruction sets."""

@@ -1,0 +1,24 @@
+"""Arm NEON, with and without the dot product extension."""
+
+from vlmc_compiler.codegen.values import LANES, Value, per_register
+from vlmc_compiler.cpu.isa.base import Isa
+
+
+class Neon(Isa):
+    accumulators = 4
+    tile_rows = (4, 2, 1)
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        for first in (0, 1):
+            halves = (word.bits_as("i16").shuffle(range(first, 2 * LANES, 2)) for word in (a, b))
+            total = total + per_register("llvm.aarch64.neon.smull.v4i32", 4, *halves)
+        return total
+
+
+class NeonDot(Neon):
+    has_byte_dot = True
+    byte_dot_is_signed = True
+
+    def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
+        name = "llvm.aarch64.neon.sdot.v4i32.v16i8"
+        return per_register(name, 4, total, weights.bits_as("i8"), signed.bits_as("i8"))

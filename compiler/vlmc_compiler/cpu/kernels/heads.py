@@ -1,0 +1,153 @@
+"""Attention's inputs: where a row's keys live, and normalising, rotating and storing heads."""
+
+from copy import copy
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from vlmc_compiler.codegen.emitter import Access, Buffer, Emitter, Kernel
+from vlmc_compiler.codegen.values import LANES, Index, Value
+from vlmc_compiler.cpu.kernels.rows import NormSpec, RowNorm
+from vlmc_compiler.weights.formats import ceil_div
+from vlmc_graphs.batch import PAGE_ROWS
+
+_F16_MAX = 65504.0
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    q_heads: int
+    kv_heads: int
+    head_dim: int
+    rotated_pairs: int
+    norm: NormSpec | None
+    gated: bool
+    element: str  # of the stored keys and values
+    # "paged" rows attend causally through a page table; the others lie in their own order.
+    context: Literal["paged", "segments", "all"]
+    table_width: int = 0
+    window: int | None = None
+
+    @property
+    def padded_dim(self) -> int:
+        """A head in whole vectors."""
+        return ceil_div(self.head_dim, LANES) * LANES
+
+    @property
+    def row_width(self) -> int:
+        return (self.q_heads * (2 if self.gated else 1) + 2 * self.kv_heads) * self.head_dim
+
+
+class _Paging(NamedTuple):
+    sequence: Buffer
+    cache_index: Buffer
+    pages: Buffer
+
+
+class Context:
+    """Declares the bindings that place each row, and answers where rows belong."""
+
+    def __init__(self, k: Emitter, spec: AttentionSpec) -> None:
+        self.k, self.spec = k, spec
+        self.live = k.input("live", "i32").index(0)
+        self.paging = None
+        if spec.context == "paged":
+            self.paging = _Paging(*(k.input(name, "i32") for name in _Paging._fields))
+        self.segments = k.optional_input(spec.context == "segments", "segments", "i32")
+
+    def sequence(self, row: Value) -> Value:
+        return self.paging.sequence.index(row) if self.paging else self.k.index(0)
+
+    def cache_index(self, row: Value) -> Value:
+        return self.paging.cache_index.index(row) if self.paging else row
+
+    def visible(self, row: Value) -> tuple[Value, Value]:
+        """The range of cache indices that a row attends to. Neither end falls as rows go on."""
+        if self.segments:
+            return self.segments.index(2 * row), self.segments.index(2 * row + 1)
+        if not self.paging:
+            return self.k.index(0), self.live
+        stop = self.cache_index(row) + 1
+        return (stop - self.spec.window).max(0) if self.spec.window else self.k.index(0), stop
+
+    def page_start(self, row: Value, page: Value, head: Value) -> Value:
+        """Where one head of the `page`-th page of a row's sequence starts in the pool."""
+        if self.paging:
+            page = self.paging.pages.index(self.sequence(row) * self.spec.table_width + page)
+        return (page * self.spec.kv_heads + head) * (PAGE_ROWS * self.spec.head_dim)
+
+
+class HeadReader:
+    """Declares x, its rotation and a norm, and reads heads normalised and rotated."""
+
+    def __init__(self, k: Emitter, spec: AttentionSpec, norm_name: str) -> None:
+        self.k, self.spec = k, spec
+        self.x = k.input("x")
+        self.rotation = [k.input("cos"), k.input("sin")] if spec.rotated_pairs else []
+        self.norm = RowNorm(k, spec.norm, spec.head_dim, norm_name)
+
+    def with_norm(self, name: str) -> "HeadReader":
+        """Declares another norm's scale, for other heads of the same rows."""
+        other = copy(self)
+        other.norm = RowNorm(self.k, self.spec.norm, self.spec.head_dim, name)
+        return other
+
+    def raw(self, row: Value, head: Index) -> Buffer:
+        return self.x + (row * self.spec.row_width + head * self.spec.head_dim)
+
+    def read_into(self, out: Buffer, row: Value, head: Index, factor: float = 1.0) -> None:
+        read, pairs = self.norm.reader(self.raw(row, head)), self.spec.rotated_pairs
+        for at, count in self.k.chunks(pairs):
+            cos, sin = (table.load(row * pairs + at, count) for table in self.rotation)
+            a, b = read(at, count), read(pairs + at, count)
+            out.store(at, (a * cos - b * sin) * factor, count)
+            out.store(pairs + at, (b * cos + a * sin) * factor, count)
+        for at, count in self.k.chunks(self.spec.head_dim - 2 * pairs):
+            out.store(2 * pairs + at, read(2 * pairs + at, count) * factor, count)
+
+
+class KeyWriter:
+    """Stores one head of one row: its key as a column of the page, its value as a line."""
+
+    def __init__(self, context: Context, reader: HeadReader, keys: Buffer, values: Buffer) -> None:
+        self.context, self.reader, self.keys, self.values = context, reader, keys, values
+        self.key = context.k.scratch(context.spec.head_dim)
+        self.stored_key = context.k.scratch(context.spec.head_dim, context.spec.element)
+
+    def __call__(self, row: Value, head: Value) -> None:
+        k, spec = self.context.k, self.context.spec
+        index = self.context.cache_index(row)
+        page, line = self.context.page_start(row, index // PAGE_ROWS, head), index % PAGE_ROWS
+        self.reader.read_into(self.key, row, spec.q_heads + head)
+        value = self.reader.raw(row, spec.q_heads + spec.kv_heads + head)
+        for at, count in k.chunks(spec.head_dim):
+            self.stored_key.store(at, self._storable(self.key.load(at, count)), count)
+            stored_value = self._storable(value.load(at, count))
+            self.values.store(page + line * spec.head_dim + at, stored_value, count)
+        for channel in k.range(0, spec.head_dim):
+            self.keys[page + channel * PAGE_ROWS + line] = self.stored_key[channel]
+
+    def _storable(self, x: Value) -> Value:
+        return x.min(_F16_MAX).max(-_F16_MAX) if self.context.spec.element == "f16" else x
+
+
+@dataclass(frozen=True)
+class StoreKeys(Kernel):
+    """Writes the rows' keys and values into a pool of pages, or into pages of their own."""
+
+    name = "store_keys"
+    spec: AttentionSpec
+
+    @property
+    def groups_per_worker(self) -> int:
+        return 1
+
+    def emit(self, k: Emitter) -> None:
+        spec = self.spec
+        context, reader = Context(k, spec), HeadReader(k, spec, "k_norm")
+        access: Access = "inout" if spec.context == "paged" else "output"
+        keys, values = (k.bind(name, spec.element, access) for name in ("keys", "values"))
+        write = KeyWriter(context, reader, keys, values)
+        for item in k.share(context.live.ceil_div(PAGE_ROWS) * spec.kv_heads):
+            first = item // spec.kv_heads * PAGE_ROWS
+            for row in k.range(first, (first + PAGE_ROWS).min(context.live)):
+                write(row, item % spec.kv_heads)

@@ -1,0 +1,291 @@
+"""Lowers each op of `vlmc_graphs.ops` to calls of kernels, while JAX traces a graph."""
+
+from dataclasses import dataclass, replace
+from typing import Literal, NamedTuple
+
+from jax import Array, ShapeDtypeStruct
+
+from vlmc_compiler.codegen.calls import Calls, Operand, result
+from vlmc_compiler.codegen.emitter import Kernel
+from vlmc_compiler.cpu.isa.base import Isa
+from vlmc_compiler.cpu.kernels.attention import Attend
+from vlmc_compiler.cpu.kernels.deltanet import Convolve, DeltaRule, DeltaSpec
+from vlmc_compiler.cpu.kernels.embed import Embed
+from vlmc_compiler.cpu.kernels.experts import Combine, ExpertMatmul, Route
+from vlmc_compiler.cpu.kernels.heads import AttentionSpec, StoreKeys
+from vlmc_compiler.cpu.kernels.int16_attention import AttendInt16, StoreInt16Keys
+from vlmc_compiler.cpu.kernels.matmul import Matmul, MatmulSpec, ShortMatmul
+from vlmc_compiler.cpu.kernels.rows import NormSpec, PrepareRows
+from vlmc_compiler.cpu.row_layout import RowLayout
+from vlmc_compiler.weights.formats import ceil_div
+from vlmc_compiler.weights.pack import Parameter
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs.batch import PAGE_ROWS, Activation, DeltaHeads, Heads, Rotation, Rows, State
+from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
+
+SHORT_ROWS = 4  # buckets up to this size get the kernels that save dispatches
+
+
+class _Activations(NamedTuple):
+    """Rows, and the layout that they are in."""
+
+    array: Array
+    layout: RowLayout
+
+    @classmethod
+    def plain(cls, x: Array) -> "_Activations":
+        return cls(x, RowLayout(x.shape[1]))
+
+
+@dataclass(frozen=True)
+class CpuLowering:
+    isa: Isa
+    recipe: QuantRecipe
+    calls: Calls
+    int8_activations: bool = False  # where the instruction set gains from them
+
+    def value(self, weight: Weight) -> Array:
+        return self.calls.load(Parameter(weight))
+
+    def embed(self, tokens: Array, live: Array, table: Matrix) -> Array:
+        kernel, y = Embed(self.recipe.layout(table)), result("f32", len(tokens), table.inputs)
+        return self._run(kernel, live=live, tokens=tokens, table=self._packed(table), y=y)
+
+    def normalize(self, x: Array, live: Array, norm: Norm) -> Array:
+        return self._prepare(x, live, RowLayout(x.shape[1]), norm)
+
+    def linear(
+        self,
+        x: Array,
+        live: Array,
+        layer: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        rows = _Activations.plain(x)
+        return self._matmul(rows, live, layer, norm, activation, residual).array
+
+    def mlp(
+        self,
+        x: Array,
+        live: Array,
+        up: Linear,
+        activation: Activation,
+        down: Linear,
+        *,
+        norm: Norm | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        # The first product writes its result already quantised for the second.
+        rows, between = _Activations.plain(x), self._rows_for(down.matrix)
+        hidden = self._matmul(rows, live, up, norm, activation, rows_out=between)
+        return self._matmul(hidden, live, down, residual=residual).array
+
+    def segment_attention(
+        self, x: Array, live: Array, heads: Heads, rotation: Rotation | None, segments: Array | None
+    ) -> Array:
+        context: Literal["all", "segments"] = "all" if segments is None else "segments"
+        spec = replace(_attention_spec(heads, rotation), context=context)
+        store, attend = StoreKeys(spec), Attend(self.isa, spec, short=False)
+        if self.int8_activations and self.recipe.is_quantized and self.isa.has_fast_pairs:
+            spec = replace(spec, element="i32")
+            store, attend = StoreInt16Keys(spec), AttendInt16(self.isa, spec, short=False)
+        lines = ceil_div(len(x), PAGE_ROWS) * PAGE_ROWS
+        pool = result(spec.element, lines, heads.kv_heads * heads.head_dim)
+        rows = {"live": live, "segments": segments, "x": x}
+        if rotation:
+            rows |= rotation._asdict()
+        k_norm = self._norm(heads.key_norm, "k_norm")
+        pools = self.calls.dispatch(store, **rows, **k_norm, keys=pool, values=pool)
+        q_norm = self._norm(heads.query_norm, "q_norm")
+        y = result("f32", len(x), heads.q_heads * heads.head_dim)
+        return self._run(attend, **rows, **q_norm, **pools, y=y)
+
+    def paged_attention(
+        self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
+    ) -> tuple[Array, State]:
+        spec = replace(
+            _attention_spec(heads, rotation),
+            context="paged",
+            element=f"f{8 * state[0].dtype.itemsize}",
+            table_width=rows.pages.shape[1],
+        )
+        shared = _places(rows) | {"pages": rows.pages, "x": x} | rotation._asdict()
+        pools = {"keys": state[0], "values": state[1]}
+        y = result("f32", len(x), heads.q_heads * heads.head_dim)
+        if len(x) <= SHORT_ROWS:
+            norms = self._norm(heads.query_norm, "q_norm") | self._norm(heads.key_norm, "k_norm")
+            kernel = Attend(self.isa, spec, short=True)
+            written = self.calls.dispatch(kernel, **shared, **norms, **pools, y=y)
+            return written["y"], (written["keys"], written["values"])
+        k_norm = self._norm(heads.key_norm, "k_norm")
+        pools = self.calls.dispatch(StoreKeys(spec), **shared, **k_norm, **pools)
+        q_norm = self._norm(heads.query_norm, "q_norm")
+        mixed = self._run(Attend(self.isa, spec, short=False), **shared, **q_norm, **pools, y=y)
+        return mixed, (pools["keys"], pools["values"])
+
+    def gated_delta(
+        self, x: Array, rows: Rows, heads: DeltaHeads, state: State
+    ) -> tuple[Array, State]:
+        kernel_size = heads.convolution.shape[0]
+        spec = DeltaSpec(heads.k_heads, heads.v_heads, heads.k_dim, heads.v_dim, kernel_size)
+        shared = _places(rows) | {"slots": rows.slots, "x": x}
+        convolved = self.calls.dispatch(
+            Convolve(spec),
+            **shared,
+            weights=self.value(heads.convolution),
+            recent=state[0],
+            y=result("f32", len(x), heads.channels),
+        )
+        recalled = self.calls.dispatch(
+            DeltaRule(self.isa, spec, NormSpec(centred=False, eps=heads.norm.eps, biased=False)),
+            **shared,
+            convolved=convolved["y"],
+            decay_rate=self.value(heads.decay_rate),
+            decay_bias=self.value(heads.decay_bias),
+            **self._norm(heads.norm),
+            memory=state[1],
+            y=result("f32", len(x), heads.v_heads * heads.v_dim),
+        )
+        return recalled["y"], (convolved["recent"], recalled["memory"])
+
+    def experts(
+        self,
+        x: Array,
+        live: Array,
+        scores: Array,
+        chosen: int,
+        up: Matrix,
+        activation: Activation,
+        down: Matrix,
+        *,
+        shared: Array,
+        residual: Array,
+    ) -> Array:
+        route, count = Route(up.shape[0], chosen), len(x) * chosen
+        routing = self.calls.dispatch(
+            route,
+            live=live,
+            scores=scores,
+            sorted_live=result("i32", 1),
+            sources=result("i32", count),
+            batches=result("i32", 1 + 3 * route.experts),
+            places=result("i32", count),
+            shares=result("f32", count),
+        )
+        hidden = self._rows_for(down)
+        first = MatmulSpec(self.isa, self.recipe.layout(up), self._rows_for(up), hidden, activation)
+        second = MatmulSpec(self.isa, self.recipe.layout(down), hidden, RowLayout(down.outputs))
+        routed = self._run(
+            PrepareRows(first.rows_in, gathers=True),
+            live=routing["sorted_live"],
+            x=x,
+            sources=routing["sources"],
+            y=_rows(count, first.rows_in),
+        )
+        for spec, matrix in ((first, up), (second, down)):
+            routed = self._run(
+                ExpertMatmul(spec),
+                batches=routing["batches"],
+                x=routed,
+                weights=self._packed(matrix),
+                y=_rows(count, spec.rows_out),
+            )
+        return self._run(
+            Combine(route, x.shape[1]),
+            live=live,
+            routed=routed,
+            places=routing["places"],
+            shares=routing["shares"],
+            scores=scores,
+            shared=shared,
+            residual=residual,
+            y=result("f32", *x.shape),
+        )
+
+    def _matmul(
+        self,
+        rows: _Activations,
+        live: Array,
+        layer: Linear,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Array | None = None,
+        rows_out: RowLayout | None = None,
+    ) -> _Activations:
+        x, matrix = rows.array, layer.matrix
+        bias = self.value(layer.bias) if layer.bias else None
+        spec = MatmulSpec(
+            self.isa,
+            self.recipe.layout(matrix),
+            self._rows_for(matrix),
+            rows_out or RowLayout(matrix.outputs),
+            activation,
+            biased=bias is not None,
+            adds_residual=residual is not None,
+        )
+        operands = {"weights": self._packed(matrix), "bias": bias, "residual": residual}
+        is_short = len(x) <= SHORT_ROWS
+        kernel: Kernel = Matmul(spec, is_short)
+        if norm or rows.layout != spec.rows_in:
+            if is_short:
+                kernel = ShortMatmul(spec, _norm_spec(norm), len(x))
+                operands |= self._norm(norm)
+            else:
+                x = self._prepare(x, live, spec.rows_in, norm)
+        y = self._run(kernel, live=live, x=x, **operands, y=_rows(len(x), spec.rows_out))
+        return _Activations(y, spec.rows_out)
+
+    def _prepare(self, x: Array, live: Array, layout: RowLayout, norm: Norm | None) -> Array:
+        kernel = PrepareRows(layout, _norm_spec(norm))
+        return self._run(kernel, live=live, x=x, **self._norm(norm), y=_rows(len(x), layout))
+
+    def _rows_for(self, matrix: Matrix) -> RowLayout:
+        layout = self.recipe.layout(matrix)
+        if layout.bits == 32:
+            return RowLayout(matrix.inputs)
+        if not self.isa.has_byte_dot:
+            return RowLayout(matrix.inputs, "pairs", layout.zero)
+        zero = 0 if self.isa.byte_dot_is_signed and layout.bits == 8 else layout.zero
+        return RowLayout(matrix.inputs, "bytes" if self.int8_activations else "planes", zero)
+
+    def _norm(self, norm: Norm | None, name: str = "norm") -> dict[str, Array]:
+        """The operands that a kernel's `RowNorm` of this name declares."""
+        if norm is None:
+            return {}
+        weights = {f"{name}_scale": norm.scale, f"{name}_bias": norm.bias}
+        return {binding: self.value(weight) for binding, weight in weights.items() if weight}
+
+    def _packed(self, matrix: Matrix) -> Array:
+        return self.calls.load(Parameter(matrix, self.recipe.layout(matrix)))
+
+    def _run(self, kernel: Kernel, /, **operands: Operand) -> Array:
+        return self.calls.dispatch(kernel, **operands)["y"]
+
+
+def _places(rows: Rows) -> dict[str, Array]:
+    return {"live": rows.live, "sequence": rows.sequence, "cache_index": rows.cache_index}
+
+
+def _attention_spec(heads: Heads, rotation: Rotation | None) -> AttentionSpec:
+    return AttentionSpec(
+        heads.q_heads,
+        heads.kv_heads,
+        heads.head_dim,
+        rotated_pairs=rotation.cos.shape[1] if rotation else 0,
+        norm=_norm_spec(heads.key_norm),
+        gated=heads.gated,
+        element="f32",
+        context="all",
+        window=heads.window,
+    )
+
+
+def _norm_spec(norm: Norm | None) -> NormSpec | None:
+    return NormSpec(norm.kind == "layer", norm.eps, norm.bias is not None) if norm else None
+
+
+def _rows(count: int, layout: RowLayout) -> ShapeDtypeStruct:
+    return result(layout.element, count, layout.words)

@@ -1,0 +1,58 @@
+"""Runs a target's dot products on this machine, against their JAX meaning."""
+
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from vlmc.artifact.manifest import Tensor
+from vlmc.backend.cpu_device import CpuDevice
+from vlmc.errors import VlmcError
+from vlmc_compiler.codegen.iree import compile_module
+from vlmc_compiler.codegen.tracing import Tracer
+from vlmc_compiler.cpu.target import CpuTarget
+from vlmc_compiler.weights.file import write_weights
+from vlmc_compiler.weights.recipe import Quant, QuantRecipe
+from vlmc_graphs import ops
+from vlmc_graphs.batch import Heads
+from vlmc_graphs.weights import Linear, Matrix
+
+_ROWS, _WIDTH, _HEADS = 75, 200, Heads(2, 2, 72)
+# Several times what rounding the weights explains, and a fraction of what a wrong kernel gives.
+_TOLERANCES = {"f32": 1e-4, "q8": 0.05, "q4": 0.4}
+
+
+def self_test(target: CpuTarget, quant: Quant) -> None:
+    random = np.random.default_rng(0)
+    weights = random.normal(0, _WIDTH**-0.5, (6 * _HEADS.head_dim, _WIDTH)).astype(np.float32)
+    layer = Linear(Matrix("weights", weights.shape, lambda: weights))
+    rows = random.standard_normal((_ROWS, _WIDTH), np.float32)
+    given = {"x": jnp.asarray(rows), "live": jnp.asarray([_ROWS], np.int32)}
+
+    def graph(given: Mapping[str, Array]) -> dict[str, Array]:
+        projected = ops.linear(given["x"], given["live"], layer)
+        return {"y": ops.segment_attention(projected, given["live"], _HEADS, None, None)}
+
+    tracer = Tracer("test", target, QuantRecipe(quant))
+    inputs = [Tensor(name=name, dtype=x.dtype.name, shape=x.shape) for name, x in given.items()]
+    entries = [tracer.trace(f"int8_{on}", graph, inputs, on) for on in (False, True)]
+    with tempfile.TemporaryDirectory() as folder:
+        module, packed = Path(folder, "module"), Path(folder, "weights")
+        compile_module(tracer.link(), target, module)
+        write_weights(packed, tracer.calls.parameters)
+        device = CpuDevice([module.read_bytes()], np.memmap(packed, mode="r").data, threads=2)
+    buffers = [device.allocate(tensor) for tensor in inputs]
+    for buffer, values in zip(buffers, given.values(), strict=True):
+        device.write(buffer, np.asarray(values))
+    expected = np.asarray(graph(given)["y"])
+    for entry in entries:
+        [result] = device.bind(entry.function, buffers, entry.outputs)()
+        error = np.linalg.norm(device.read(result) - expected) / np.linalg.norm(expected)
+        if not error <= _TOLERANCES[quant]:
+            raise VlmcError(
+                f"the {target.name} kernels are off by {error:.0%} on this CPU; "
+                "please report it, and choose another --target"
+            )

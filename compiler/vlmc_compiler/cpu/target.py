@@ -1,0 +1,37 @@
+"""A kind of CPU that modules are built for."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from vlmc.artifact.manifest import WORKER_STACK_BYTES
+from vlmc_compiler.codegen.calls import Calls
+from vlmc_compiler.cpu.isa.base import Isa
+from vlmc_compiler.cpu.lowering import CpuLowering
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs.lowering import Lowering
+
+
+@dataclass(frozen=True)
+class CpuTarget:
+    device: ClassVar[str] = "cpu"
+
+    name: str
+    architecture: str
+    features: tuple[str, ...]  # as LLVM spells them
+    isa: Isa
+    needs_self_test: bool = False  # never run on real hardware, so `compile` tests it where it can
+
+    @property
+    def iree_flags(self) -> tuple[str, ...]:
+        return (
+            "--iree-hal-target-device=local",
+            "--iree-hal-local-target-device-backends=llvm-cpu",
+            "--iree-llvmcpu-debug-symbols=false",
+            f"--iree-llvmcpu-stack-allocation-limit={WORKER_STACK_BYTES // 2}",
+            f"--iree-llvmcpu-target-triple={self.architecture}-unknown-unknown-eabi-elf",
+            "--iree-llvmcpu-target-cpu=generic",
+            f"--iree-llvmcpu-target-cpu-features={','.join('+' + f for f in self.features)}",
+        )
+
+    def lowering(self, recipe: QuantRecipe, calls: Calls, int8_activations: bool) -> Lowering:
+        return CpuLowering(self.isa, recipe, calls, int8_activations)

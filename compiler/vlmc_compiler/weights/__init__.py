@@ -1,0 +1,1 @@
+"""Chooses each matrix's format, then quantises, packs and writes it."""

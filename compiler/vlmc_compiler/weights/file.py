@@ -1,0 +1,36 @@
+"""Streams parameters into a safetensors file that IREE maps without copying."""
+
+import json
+from collections.abc import Callable, Mapping
+from math import prod
+from pathlib import Path
+
+from vlmc_compiler.weights.pack import Parameter
+
+_ALIGNMENT = 64  # IREE copies a parameter that is not aligned to this
+
+
+def stored_bytes(parameter: Parameter) -> int:
+    size = 4 * prod(parameter.shape)
+    return size + -size % _ALIGNMENT
+
+
+def write_weights(
+    path: Path, parameters: Mapping[str, Parameter], advance: Callable[[int], None] | None = None
+) -> None:
+    """Only one tensor is in memory at a time. `advance` hears how many bytes each one took."""
+    index, offset = {}, 0
+    for name, parameter in parameters.items():
+        size = stored_bytes(parameter)
+        index[name] = {"dtype": "U8", "shape": [size], "data_offsets": [offset, offset + size]}
+        offset += size
+    header = json.dumps(index, separators=(",", ":")).encode()
+    header += b" " * (-(8 + len(header)) % _ALIGNMENT)
+    with path.open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        for parameter in parameters.values():
+            written = sum(file.write(chunk.tobytes()) for chunk in parameter.chunks())
+            assert written == 4 * prod(parameter.shape), parameter.weight.name
+            file.write(bytes(stored_bytes(parameter) - written))
+            if advance:
+                advance(stored_bytes(parameter))

@@ -1,0 +1,50 @@
+"""Rounds groups of weights to integer levels with a shared bf16 scale."""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from vlmc_compiler.weights.formats import MatrixLayout
+from vlmc_graphs.weights import Values
+
+_REACHES = (7, 7.5, 8, 8.5, 9, 9.5)
+
+
+class Quantized(NamedTuple):
+    levels: Values  # [..., GROUP]: whole numbers around 0, as f32
+    scales: Values  # [...]
+
+
+def quantize(groups: Values, layout: MatrixLayout) -> Quantized:
+    scales = _covering_scales(groups) if layout.bits == 8 else _searched_scales(groups)
+    return Quantized(_levels(groups, scales, layout.zero), scales)
+
+
+def _levels(groups: Values, scales: Values, zero: int) -> Values:
+    levels: Values = groups / scales[..., None]
+    return np.clip(np.rint(levels, out=levels), -zero, zero - 1, out=levels)
+
+
+def _as_bfloat16(scales: Values, rounding: int) -> Values:
+    scales = np.copysign(np.maximum(np.abs(scales), np.float32(1e-30)), scales)
+    return ((scales.view(np.uint32) + rounding) & 0xFFFF0000).view(np.float32)
+
+
+def _covering_scales(groups: Values) -> Values:
+    """Rounded up, so that nothing clips."""
+    # As integers, sizes order as the floats do, and NumPy reduces them much faster.
+    largest = (groups.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
+    return _as_bfloat16(largest / np.float32(127), 0xFFFF)
+
+
+def _searched_scales(groups: Values) -> Values:
+    """The least-squares scale over several ways of mapping a group's extreme to about -8."""
+    extreme = np.take_along_axis(groups, np.abs(groups).argmax(-1, keepdims=True), -1)[..., 0]
+    best, explained = np.zeros_like(extreme), np.zeros_like(extreme)
+    for reach in _REACHES:
+        levels = _levels(groups, _as_bfloat16(extreme / np.float32(-reach), 0x8000), 8)
+        overlap, energy = (np.einsum("...i,...i", levels, other) for other in (groups, levels))
+        scale = overlap / np.maximum(energy, 1)
+        is_better = scale * overlap > explained
+        best[is_better], explained[is_better] = scale[is_better], (scale * overlap)[is_better]
+    return _as_bfloat16(best, 0x8000)

@@ -1,0 +1,70 @@
+"""Takes a checkpoint's tensors by name and shape, and notices those that nothing takes."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+
+from vlmc_graphs.readers.config import ModelError
+from vlmc_graphs.weights import Linear, Matrix, Norm, Role, Values, Weight
+
+
+@dataclass(frozen=True)
+class Tensors:
+    """The tensors of a checkpoint below one prefix. It remembers which ones the model takes."""
+
+    shapes: Mapping[str, tuple[int, ...]]
+    read: Callable[[str], Values]
+    prefix: str = ""
+    depth: int | None = None  # of the decoder layer that they belong to
+    taken: set[str] = field(default_factory=set)
+
+    def under(self, *spellings: str) -> "Tensors":
+        """Descend by the first spelling that the checkpoint uses."""
+        prefixes = [f"{self.prefix}{spelling}." for spelling in spellings]
+        if len(prefixes) > 1:
+            for prefix in prefixes:
+                if any(name.startswith(prefix) for name in self.shapes):
+                    return replace(self, prefix=prefix)
+        return replace(self, prefix=prefixes[0])
+
+    def decoder_layer(self, depth: int) -> "Tensors":
+        return replace(self.under(f"layers.{depth}"), depth=depth)
+
+    def has(self, name: str) -> bool:
+        return self.prefix + name in self.shapes
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        name = self.prefix + name
+        if name not in self.shapes:
+            raise ModelError(f"the checkpoint has no tensor {name}")
+        if self.shapes[name] != shape:
+            found = list(self.shapes[name])
+            raise ModelError(f"tensor {name} has shape {found}; the config implies {list(shape)}")
+        self.taken.add(name)
+        return Weight(name, shape, lambda: self.read(name))
+
+    def matrix(self, name: str, *shape: int, role: Role = "projection") -> Matrix:
+        weight = self.weight(name, *shape)
+        return Matrix(weight.name, shape, weight.load, role=role, depth=self.depth)
+
+    def linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
+        matrix = self.matrix(f"{name}.weight", outputs, inputs)
+        return Linear(matrix, self.weight(f"{name}.bias", outputs) if bias else None)
+
+    def rms_norm(self, name: str, width: int, eps: float) -> Norm:
+        return Norm("rms", eps, self.weight(f"{name}.weight", width))
+
+    def layer_norm(self, name: str, width: int, eps: float) -> Norm:
+        scale, bias = (self.weight(f"{name}.{part}", width) for part in ("weight", "bias"))
+        return Norm("layer", eps, scale, bias)
+
+    def ignore(self, *patterns: str) -> None:
+        """Mark tensors that are stored but play no part in the result."""
+        for pattern in patterns:
+            self.taken.update(n for n in self.shapes if fnmatchcase(n, self.prefix + pattern))
+
+    def require_all_taken(self) -> None:
+        """A tensor that nothing reads, a bias say, means that we compute another model."""
+        if left := sorted(self.shapes.keys() - self.taken):
+            more = f" and {len(left) - 1} more" if len(left) > 1 else ""
+            raise ModelError(f"the config has no use for the checkpoint's tensor {left[0]}{more}")

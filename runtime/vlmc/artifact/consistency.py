@@ -1,0 +1,100 @@
+"""Checks a manifest's numbers against its own tensor shapes. Kernels trust them blindly.
+
+Format 1 has no digest, so this is its only protection against an edit.
+"""
+
+from collections.abc import Iterable, Iterator
+from math import ceil
+
+from vlmc.artifact.manifest import Entry, Language, Manifest, NativeResolution, Tensor, Vision
+
+Claim = tuple[str, bool]  # a field, and whether the shapes bear it out
+
+_STEP_INPUTS = (
+    "live",
+    "sequence",
+    "cache_index",
+    "position",
+    "pages",
+    "slots",
+    "wanted_live",
+    "wanted_rows",
+)
+_HOST_INPUTS = frozenset({"live", "patches", "taps", "tap_weights", "coordinates", "windows"})
+
+
+def find_contradiction(manifest: Manifest) -> str | None:
+    claims = [*_language_claims(manifest.language), *_vision_claims(manifest.vision)]
+    for field, holds in claims:
+        if not holds:
+            return f"{field} does not fit the entries"
+    return None
+
+
+def _language_claims(language: Language) -> Iterator[Claim]:
+    for layer in language.layers:
+        if layer.storage == "paged":
+            # Keys are [heads, head_dim, page_rows], and values [heads, page_rows, head_dim].
+            shapes = _shapes_by_name(*layer.tensors)
+            rows = shapes.get("keys", ())[2:] + shapes.get("values", ())[1:2]
+            yield "language.page_rows", rows == (language.page_rows,) * 2
+        else:
+            yield "a layer's storage", "keys" not in _shapes_by_name(*layer.tensors)
+
+    bucket_rows = [bucket.rows for bucket in language.buckets]
+    yield "the order of language.buckets", bucket_rows == sorted(set(bucket_rows))
+    pages = ceil(language.context / language.page_rows)
+    for bucket in language.buckets:
+        sequences = min(bucket.rows, language.sequences)
+        yield "an entry's inputs", _names(bucket.embed.inputs) == ("tokens", "live")
+        yield "an entry's inputs", _names(bucket.tokens.inputs) == ("tokens", *_STEP_INPUTS)
+        yield "an entry's inputs", _names(bucket.embeddings.inputs) == ("embeddings", *_STEP_INPUTS)
+        yield "a bucket's rows", _shapes(bucket.embed).get("tokens") == (bucket.rows,)
+        for shapes in (_shapes(bucket.tokens), _shapes(bucket.embeddings)):
+            yield "a bucket's rows", shapes.get("cache_index") == (bucket.rows,)
+            yield "language.sequences", shapes.get("slots") == (sequences,)
+            yield "language.context", shapes.get("pages") == (sequences, pages)
+            yield "language.vocabulary", shapes.get("logits") == (sequences, language.vocabulary)
+
+
+def _vision_claims(vision: Vision) -> Iterator[Claim]:
+    recipe = vision.recipe
+    bucket_rows = [bucket.rows for bucket in vision.buckets]
+    yield "the order of vision.buckets", bucket_rows == sorted(set(bucket_rows))
+    for bucket in vision.buckets:
+        known = set(_HOST_INPUTS)
+        for stage in bucket.stages:
+            yield "a stage's inputs", known.issuperset(_names(stage.inputs))
+            known.update(_names(stage.outputs))
+        shapes = _shapes(*bucket.stages)
+        patches = shapes.get("patches", ())
+        yield "a bucket's rows", patches[:1] == (bucket.rows,)
+        yield "vision.recipe.patch", patches[1:] == (3 * recipe.patch**2,)
+        yield "vision.recipe.positions", ("taps" in shapes) == (recipe.positions is not None)
+        yield "a stage's outputs", ("newline" in shapes) == (recipe.layout.kind == "anyres")
+        yield "vision.recipe.window", "windows" not in shapes or recipe.window is not None
+        for name in vision.features:
+            yield "vision.features", name in shapes
+            yield (
+                "vision.recipe.merge",
+                shapes.get(name, ())[:1] == (bucket.rows // recipe.merge**2,),
+            )
+
+    if isinstance(recipe.layout, NativeResolution):
+        covered = bucket_rows[-1] * recipe.patch**2
+        yield "vision.recipe.layout.max_pixels", recipe.layout.max_pixels <= covered
+    else:
+        rows = recipe.class_rows + (recipe.layout.tile // recipe.patch) ** 2
+        yield "vision.recipe.layout.tile", bucket_rows == [rows]
+
+
+def _names(tensors: Iterable[Tensor]) -> tuple[str, ...]:
+    return tuple(tensor.name for tensor in tensors)
+
+
+def _shapes(*entries: Entry) -> dict[str, tuple[int, ...]]:
+    return _shapes_by_name(*(t for entry in entries for t in (*entry.inputs, *entry.outputs)))
+
+
+def _shapes_by_name(*tensors: Tensor) -> dict[str, tuple[int, ...]]:
+    return {tensor.name: tensor.shape for tensor in tensors}

@@ -1,0 +1,60 @@
+"""What this machine's CPU and operating system support."""
+
+import os
+import platform
+from collections.abc import Iterable
+from functools import cache
+from pathlib import Path
+
+from archspec.cpu import detect
+
+# Manifests spell features as LLVM does. These have another name on Linux and in archspec.
+_LLVM_NAMES = {
+    "abm": "lzcnt",
+    "asimd": "neon",
+    "asimddp": "dotprod",
+    "avx512_vnni": "avx512vnni",
+    "bmi1": "bmi",
+    "pni": "sse3",
+    "sse4_1": "sse4.1",
+    "sse4_2": "sse4.2",
+}
+
+
+def architecture() -> str:
+    machine = platform.machine()
+    return "aarch64" if machine == "arm64" else machine
+
+
+@cache
+def features() -> frozenset[str]:
+    """The system's own list, which leaves out what the CPU has but the system does not enable."""
+    found = detect.detected_info()
+    # On Apple's CPUs it gives a model's name and no list.
+    names = found.features or detect.host().features
+    return frozenset(_LLVM_NAMES.get(name, name) for name in names)
+
+
+def missing(wanted_architecture: str, wanted_features: Iterable[str]) -> list[str]:
+    if wanted_architecture != architecture():
+        return [f"the {wanted_architecture} architecture"]
+    return [feature for feature in wanted_features if feature not in features()]
+
+
+def default_threads() -> int:
+    """One for each physical core that this process may use, within its cgroup's CPU quota."""
+    if not hasattr(os, "sched_getaffinity"):
+        return os.cpu_count() or 1
+    cores = {
+        _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
+    return min(len(cores), -(-int(quota) // int(period))) if quota.isdigit() else len(cores)
+
+
+def _read(path: str) -> str:
+    try:
+        return Path(path).read_text()
+    except OSError:
+        return ""

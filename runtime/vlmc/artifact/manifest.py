@@ -1,0 +1,210 @@
+"""The whole contract between the compiler and the runtime. See docs/artifact.md."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+
+MANIFEST_FILE = "manifest.json"
+WEIGHTS_FILE = "weights.safetensors"
+TOKENIZER_FILE = "tokenizer.json"
+TEMPLATE_FILE = "chat_template.jinja"
+WEIGHTS_SCOPE = "model"
+WORKER_STACK_BYTES = 2 << 20
+
+# A bare name, so that no manifest can point outside its artifact.
+FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
+Colour = tuple[float, float, float]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class Tensor(Record):
+    name: str
+    dtype: Literal["float16", "float32", "int32"]
+    shape: tuple[PositiveInt, ...]
+
+    @property
+    def mlir_shape(self) -> str:
+        """Such as 4x3xi32, as IREE spells it."""
+        element = {"float16": "f16", "float32": "f32", "int32": "i32"}[self.dtype]
+        return "x".join([*map(str, self.shape), element])
+
+
+class Entry(Record):
+    """A function of a module. A language step also takes, last, every state tensor."""
+
+    function: str
+    inputs: tuple[Tensor, ...]
+    outputs: tuple[Tensor, ...]
+
+
+class LayerState(Record):
+    storage: Literal["paged", "recurrent"]
+    tensors: tuple[Tensor, ...]  # of one page or one slot
+
+
+class LanguageBucket(Record):
+    rows: PositiveInt
+    embed: Entry
+    tokens: Entry
+    embeddings: Entry
+
+
+class Language(Record):
+    vocabulary: PositiveInt
+    context: PositiveInt
+    page_rows: PositiveInt
+    sequences: PositiveInt  # the most sequences, and the most rows with logits, in one step
+    positions: Literal["linear", "multimodal"]
+    layers: tuple[LayerState, ...]
+    buckets: tuple[LanguageBucket, ...] = Field(min_length=1)
+
+    @property
+    def is_recurrent(self) -> bool:
+        return any(layer.storage == "recurrent" for layer in self.layers)
+
+    @property
+    def declared_pools(self) -> list[Tensor]:
+        """The state tensors as a step declares them: each pool as its first page or slot."""
+        return [
+            tensor.model_copy(update={"shape": (1, *tensor.shape)})
+            for layer in self.layers
+            for tensor in layer.tensors
+        ]
+
+
+class SingleTile(Record):
+    """The image becomes one square tile."""
+
+    kind: Literal["single"]
+    tile: PositiveInt
+    shortest_edge: PositiveInt | None  # scale to this and crop the centre; None stretches
+    pad_to_square: bool
+
+
+class SplitTiles(Record):
+    """A grid of tiles and then the whole image, each introduced by tokens."""
+
+    kind: Literal["split"]
+    tile: PositiveInt
+    longest_edge: PositiveInt
+    split: bool
+    separator: str
+    tile_label: str
+    whole_label: str
+
+
+class AnyResolution(Record):
+    """The whole image, then the best-fitting grid unpadded, with a newline after each line."""
+
+    kind: Literal["anyres"]
+    tile: PositiveInt
+    grids: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(min_length=1)  # (height, width)
+    max_tiles: PositiveInt | None  # shrink the features to about this many tiles' worth
+    only_when_alone: bool  # among several images, each becomes one padded tile
+
+
+class NativeResolution(Record):
+    """One tile in about the image's own size and shape."""
+
+    kind: Literal["native"]
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt
+    enlarge_thin_sides: bool
+
+
+class PositionTable(Record):
+    side: PositiveInt
+    sampling: Literal["exact", "corners", "centres"]
+
+
+class ImageRecipe(Record):
+    layout: SingleTile | SplitTiles | AnyResolution | NativeResolution = Field(discriminator="kind")
+    resample: Literal[0, 1, 2, 3, 4, 5]  # Pillow's filter
+    rescale: float
+    mean: Colour
+    std: Colour
+    patch: PositiveInt
+    merge: PositiveInt = 1  # patches on a side of the block that becomes one token
+    window: PositiveInt | None = None  # blocks on a side of an attention window
+    positions: PositionTable | None = None
+    class_rows: Literal[0, 1] = 0  # rows that the tower takes before the patches
+    dropped_rows: Literal[0, 1] = 0  # leading rows of its output that the decoder does not take
+
+
+class VisionBucket(Record):
+    rows: PositiveInt
+    stages: tuple[Entry, ...] = Field(min_length=1)
+
+
+class Vision(Record):
+    token: NonNegativeInt
+    recipe: ImageRecipe
+    features: tuple[str, ...] = Field(min_length=1)  # stage outputs that make up a row
+    buckets: tuple[VisionBucket, ...] = Field(min_length=1)
+
+
+class SamplingDefaults(Record):
+    temperature: float = Field(0.0, ge=0, allow_inf_nan=False)
+    top_p: float = Field(1.0, gt=0, le=1)
+    top_k: NonNegativeInt = 0
+    repetition_penalty: float = Field(1.0, gt=0, allow_inf_nan=False)
+
+
+class Text(Record):
+    stop_tokens: tuple[NonNegativeInt, ...]
+    template_tokens: dict[str, str]  # bos_token and the like, for the chat template
+    sampling: SamplingDefaults
+
+
+class Build(Record):
+    """The modules for one target, and the weights file that they read."""
+
+    target: str
+    device: str  # a runtime passes over builds for a device that it does not know
+    architecture: str
+    features: tuple[str, ...]
+    language: FileName
+    vision: FileName
+    weights: FileName
+
+
+class Source(Record):
+    """Where the checkpoint came from."""
+
+    kind: str  # "hub" or "folder"
+    name: str  # the hub id, or the folder's name without its path
+    revision: str | None = None  # the hub's commit
+
+
+class File(Record):
+    size: NonNegativeInt
+    sha256: str
+
+
+class Manifest(Record):
+    format: int  # as it was written, before any upgrade
+    requires: tuple[str, ...] = ()  # the runtime features without which it cannot run
+    vlmc_version: str
+    iree_version: str
+    name: str
+    architecture: str
+    source: Source | None = None  # format 1 does not say
+    quant: str
+    language: Language
+    vision: Vision
+    text: Text
+    builds: tuple[Build, ...] = Field(min_length=1)  # the preferred one first
+    matrices: dict[FileName, dict[str, str]] = {}  # each weights file's matrices and their formats
+    files: dict[FileName, File]
+    extensions: dict[str, Any] = {}  # optional parts, which a runtime may ignore
+
+    @model_validator(mode="after")
+    def _lists_every_part(self) -> Self:
+        parts = [name for b in self.builds for name in (b.language, b.vision, b.weights)]
+        for name in (TOKENIZER_FILE, TEMPLATE_FILE, *parts):
+            if name not in self.files:
+                raise ValueError(f"files does not list {name}")
+        return self

@@ -1,0 +1,174 @@
+"""Finds and opens artifacts, and checks them before any of their code runs."""
+
+import hashlib
+import mmap
+import os
+import sys
+import tarfile
+from pathlib import Path
+from typing import BinaryIO
+
+from vlmc.artifact import cpu
+from vlmc.artifact.atomic import replacing
+from vlmc.artifact.formats import IREE_VERSIONS, REMEDY, parse_manifest
+from vlmc.artifact.hub import download, is_hub_id
+from vlmc.artifact.manifest import MANIFEST_FILE, Build
+from vlmc.errors import VlmcError
+
+DEFAULT_FOLDER = Path("artifacts")
+_PACKED = "*.vlmc"
+
+
+def open_artifact(name: str | os.PathLike[str] | None) -> "Artifact":
+    """A folder, a packed file or a hub id. None is the only artifact under artifacts/."""
+    if name is None:
+        return Artifact(_only_artifact(DEFAULT_FOLDER, f"[!.]*/{MANIFEST_FILE}"))
+    if Path(name).exists() or not isinstance(name, str) or not is_hub_id(name):
+        return Artifact(Path(name))
+    # The manifest comes first, so that a checkpoint's id does not download its weights.
+    folder = download(name, [MANIFEST_FILE, _PACKED])
+    if (manifest := folder / MANIFEST_FILE).exists():
+        files = parse_manifest(manifest.read_bytes(), f"{name}/{MANIFEST_FILE}").files
+        return Artifact(download(name, [MANIFEST_FILE, *files]))
+    if not any(folder.glob(_PACKED)):
+        raise VlmcError(f"{name} holds no artifact; if it is a checkpoint, `vlmc compile` it")
+    return Artifact(_only_artifact(folder, MANIFEST_FILE))
+
+
+def _only_artifact(folder: Path, manifests: str) -> Path:
+    found = sorted([*(path.parent for path in folder.glob(manifests)), *folder.glob(_PACKED)])
+    if not found:
+        raise VlmcError(f"no artifact under {folder}/; run `vlmc compile MODEL`, or name one")
+    if len(found) > 1:
+        raise VlmcError(f"name one of these artifacts: {', '.join(map(str, found))}")
+    return found[0]
+
+
+def _mapped(file: BinaryIO) -> memoryview:
+    if not os.fstat(file.fileno()).st_size:
+        return memoryview(b"")  # an empty file cannot be mapped
+    return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def _map_folder(folder: Path) -> dict[str, memoryview]:
+    """Through one handle on the folder, so that a swap meanwhile cannot mix two artifacts."""
+    if not (folder / MANIFEST_FILE).is_file():
+        return {}
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        files = {}
+        for entry in os.scandir(handle):
+            if entry.is_file():
+                with os.fdopen(os.open(entry.name, os.O_RDONLY, dir_fd=handle), "rb") as file:
+                    files[entry.name] = _mapped(file)
+        return files
+    finally:
+        os.close(handle)
+
+
+def _map_archive(path: Path) -> dict[str, memoryview]:
+    """Nothing is extracted, and a link is no member, so no name can lead outside."""
+    with path.open("rb") as file:
+        try:
+            with tarfile.open(fileobj=file, mode="r:") as archive:
+                members = [member for member in archive if member.isreg() and not member.issparse()]
+        except (tarfile.TarError, ValueError):
+            raise VlmcError(f"{path} is truncated, or is not a packed artifact; {REMEDY}") from None
+        whole = _mapped(file)
+    return {m.name: whole[m.offset_data : m.offset_data + m.size] for m in members}
+
+
+def _is_packed(path: Path) -> bool:
+    try:
+        return path.is_file() and MANIFEST_FILE in _map_archive(path)
+    except VlmcError:
+        return False
+
+
+class _Reader:
+    """Mapped bytes as the file object that `tarfile` wants, without a copy of the whole."""
+
+    def __init__(self, content: memoryview) -> None:
+        self._rest = content
+
+    def read(self, size: int = sys.maxsize) -> bytes:
+        head, self._rest = self._rest[:size], self._rest[size:]
+        return bytes(head)
+
+
+class Artifact:
+    """A folder, or the tar file that `pack` makes of one, which is read in place.
+
+    Every file is mapped here, once. Moving another artifact over the path then changes nothing.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._files = _map_archive(path) if path.is_file() else _map_folder(path)
+        if MANIFEST_FILE not in self._files:
+            if (path / "config.json").exists():
+                raise VlmcError(f"{path} is a checkpoint; run `vlmc compile` on it first")
+            problem = f"has no {MANIFEST_FILE}" if path.exists() else "does not exist"
+            raise VlmcError(f"{path} is not an artifact: it {problem}")
+        self.manifest = parse_manifest(bytes(self.map(MANIFEST_FILE)), str(path / MANIFEST_FILE))
+        for name, file in self.manifest.files.items():
+            if name not in self._files:
+                raise VlmcError(f"{path / name} is missing; {REMEDY}")
+            if (size := len(self._files[name])) != file.size:
+                raise VlmcError(f"{path / name} has {size} bytes, not {file.size}; {REMEDY}")
+
+    def map(self, name: str) -> memoryview:
+        """A file's bytes, unchecked and not copied."""
+        return self._files[name]
+
+    def read(self, name: str) -> bytes:
+        content = bytes(self.map(name))
+        self._check(name, content)
+        return content
+
+    def check_all(self) -> None:
+        for name in self.manifest.files:
+            self._check(name, self.map(name))
+
+    def pack(self, output: Path) -> None:
+        """A tar file's members start at multiples of 512 bytes, so its weights can be mapped."""
+        if output.exists() and not _is_packed(output):
+            raise VlmcError(f"{output} exists and is not a packed artifact; choose another")
+        self.check_all()
+        output.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(output) as file, tarfile.open(fileobj=file, mode="w") as archive:
+            for name in (MANIFEST_FILE, *sorted(self.manifest.files)):
+                member = tarfile.TarInfo(name)
+                member.size = len(self.map(name))
+                archive.addfile(member, _Reader(self.map(name)))
+
+    def _check(self, name: str, content: bytes | memoryview) -> None:
+        if hashlib.sha256(content).hexdigest() != self.manifest.files[name].sha256:
+            raise VlmcError(f"{self.path / name} does not match its hash; {REMEDY}")
+
+    def runnable_build(self) -> Build:
+        """The first build that this machine can run."""
+        if self.manifest.iree_version not in IREE_VERSIONS:
+            raise VlmcError(
+                f"{self.path} was built with IREE {self.manifest.iree_version}, and this vlmc runs "
+                f"modules of IREE {', '.join(IREE_VERSIONS)}; upgrade vlmc, or recompile"
+            )
+        gaps = {build: unmet_needs(build) for build in self.manifest.builds}
+        nearest = min(gaps, key=lambda build: (not _is_native(build), len(gaps[build])))
+        if gaps[nearest]:
+            raise VlmcError(
+                f"{self.path} was built for {nearest.target}, and this machine lacks "
+                f"{', '.join(gaps[nearest])}; recompile it with a --target for this CPU"
+            )
+        return nearest
+
+
+def unmet_needs(build: Build) -> list[str]:
+    """What this machine lacks to run the build."""
+    if build.device != "cpu":
+        return [f"a vlmc that supports {build.device} devices"]
+    return cpu.missing(build.architecture, build.features)
+
+
+def _is_native(build: Build) -> bool:
+    return build.device == "cpu" and build.architecture == cpu.architecture()

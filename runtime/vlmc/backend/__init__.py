@@ -1,0 +1,1 @@
+"""Runs an artifact's modules on a device. Nothing else imports IREE."""

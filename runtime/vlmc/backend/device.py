@@ -1,0 +1,44 @@
+"""What the executors need of a device. Its memory may be out of the host's reach."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol, TypeVar
+
+from numpy.typing import NDArray
+
+from vlmc.artifact.manifest import Tensor
+
+Buffer = TypeVar("Buffer")
+
+
+class Signature(NamedTuple):
+    """A function as its module declares it, in the spelling of `Tensor.mlir_shape`."""
+
+    inputs: list[str]
+    outputs: list[str]
+
+
+class Device(Protocol[Buffer]):
+    """Holds loaded modules and their weights. It need not be thread-safe."""
+
+    def signature(self, function: str) -> Signature | None:
+        """None if no module has the function."""
+
+    def allocate(self, tensor: Tensor) -> Buffer:
+        """Zeros."""
+
+    def allocate_pool(self, tensor: Tensor, count: int) -> Buffer:
+        """`count` tensors in a row, which a function sees declared as the first of them."""
+
+    def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
+        """Overwrite the rows from `start` on."""
+
+    def read(self, buffer: Buffer, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        """A copy of rows [start, stop)."""
+
+    def copy(self, pool: Buffer, source: int, target: int) -> None:
+        """Copy one page or slot over another."""
+
+    def bind(
+        self, function: str, inputs: Sequence[Buffer], outputs: Sequence[Tensor]
+    ) -> Callable[[], list[Buffer]]:
+        """A call that can be repeated. It gives the function's first results, as `outputs`."""

@@ -1,0 +1,129 @@
+"""Runs the decoder's steps over the pools of cache pages and state slots."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from vlmc.arrays import Floats, Ints
+from vlmc.artifact.manifest import Entry, Language, LanguageBucket
+from vlmc.backend.device import Device
+
+Inputs = Mapping[str, NDArray[Any]]
+
+
+@dataclass(frozen=True)
+class SequenceInput:
+    """Consecutive rows of one sequence in a step."""
+
+    tokens: Sequence[int]
+    start: int  # the cache index of the first row
+    positions: Ints  # [rows, 3]
+    pages: Sequence[int]
+    slot: int
+    wanted: int = 1  # how many of the last rows ask for logits
+    embedded: Sequence[tuple[int, Floats]] = ()  # (first row, embeddings that replace tokens)
+
+
+class _BoundEntry:
+    """An entry with input buffers that are allocated once and rewritten for each call."""
+
+    def __init__(self, device: Device[Any], entry: Entry, pools: Sequence[Any] = ()) -> None:
+        self._device = device
+        self.shapes = {tensor.name: tensor.shape for tensor in entry.inputs}
+        self._inputs = {tensor.name: device.allocate(tensor) for tensor in entry.inputs}
+        self._call = device.bind(entry.function, [*self._inputs.values(), *pools], entry.outputs)
+
+    def __call__(self, inputs: Inputs, result_rows: int) -> Floats:
+        for name, values in inputs.items():
+            self._device.write(self._inputs[name], values)
+        [result] = self._call()
+        return self._device.read(result, stop=result_rows)
+
+
+class LanguageExecutor:
+    def __init__(self, device: Device[Any], language: Language, pages: int, slots: int) -> None:
+        self.device, self.language = device, language
+        self.pools: dict[str, list[Any]] = {"paged": [], "recurrent": []}
+        state = []
+        for layer in language.layers:
+            for tensor in layer.tensors:
+                pool = device.allocate_pool(tensor, pages if layer.storage == "paged" else slots)
+                self.pools[layer.storage].append(pool)
+                state.append(pool)
+        self._entries = {}
+        for bucket in language.buckets:
+            self._entries[bucket.embed.function] = _BoundEntry(device, bucket.embed)
+            for step in (bucket.tokens, bucket.embeddings):
+                self._entries[step.function] = _BoundEntry(device, step, state)
+
+    def copy_page(self, source: int, target: int) -> None:
+        for pool in self.pools["paged"]:
+            self.device.copy(pool, source, target)
+
+    def copy_slot(self, source: int, target: int) -> None:
+        for pool in self.pools["recurrent"]:
+            self.device.copy(pool, source, target)
+
+    def embed(self, tokens: Sequence[int]) -> Floats:
+        entry = self._entries[self._bucket(len(tokens)).embed.function]
+        return entry(self._token_inputs(tokens), len(tokens))
+
+    def step(self, batch: Sequence[SequenceInput]) -> Floats:
+        """Returns the logits of the rows that ask, in order."""
+        tokens = [token for sequence in batch for token in sequence.tokens]
+        bucket = self._bucket(len(tokens))
+        if any(sequence.embedded for sequence in batch):
+            entry = self._entries[bucket.embeddings.function]
+            inputs = self._embedding_inputs(tokens, batch, entry.shapes["embeddings"][1])
+        else:
+            entry = self._entries[bucket.tokens.function]
+            inputs = self._token_inputs(tokens)
+        layout = self._layout_inputs(batch, entry.shapes["pages"][1])
+        return entry({**inputs, **layout}, len(layout["wanted_rows"]))
+
+    def _bucket(self, rows: int) -> LanguageBucket:
+        return next(bucket for bucket in self.language.buckets if bucket.rows >= rows)
+
+    def _token_inputs(self, tokens: Sequence[int]) -> Inputs:
+        assert min(tokens) >= 0 and max(tokens) < self.language.vocabulary
+        return {"live": np.array([len(tokens)]), "tokens": np.array(tokens)}
+
+    def _embedding_inputs(
+        self, tokens: Sequence[int], batch: Sequence[SequenceInput], width: int
+    ) -> Inputs:
+        text = self.embed(tokens)
+        rows = np.zeros((len(tokens), width), np.float32)  # text has no DeepStack features
+        rows[:, : text.shape[1]] = text
+        first = 0
+        for sequence in batch:
+            for offset, embeddings in sequence.embedded:
+                start = first + offset
+                rows[start : start + len(embeddings), : embeddings.shape[1]] = embeddings
+            first += len(sequence.tokens)
+        return {"live": np.array([len(tokens)]), "embeddings": rows}
+
+    def _layout_inputs(self, batch: Sequence[SequenceInput], table_width: int) -> Inputs:
+        """Each row's sequence and place, each sequence's state, and the rows that want logits."""
+        owners: list[int] = []
+        cache_indices: list[int] = []
+        wanted: list[int] = []
+        pages = np.zeros((len(batch), table_width), np.int32)
+        for number, sequence in enumerate(batch):
+            stop = sequence.start + len(sequence.tokens)
+            assert stop <= len(sequence.pages) * self.language.page_rows  # kernels check no bounds
+            owners += [number] * len(sequence.tokens)
+            cache_indices += range(sequence.start, stop)
+            wanted += range(len(owners) - sequence.wanted, len(owners))
+            pages[number, : len(sequence.pages)] = sequence.pages
+        return {
+            "sequence": np.array(owners),
+            "cache_index": np.array(cache_indices),
+            "position": np.concatenate([sequence.positions for sequence in batch]),
+            "pages": pages,
+            "slots": np.array([sequence.slot for sequence in batch]),
+            "wanted_live": np.array([len(wanted)]),
+            "wanted_rows": np.array(wanted),
+        }

@@ -1,0 +1,1 @@
+"""What `vlmc bench` measures."""

@@ -1,0 +1,72 @@
+"""Timed requests that no cache answers and no stop token cuts short."""
+
+import io
+import resource
+import sys
+import time
+from collections.abc import Collection
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from vlmc.arrays import Floats
+from vlmc.engine.engine import Engine
+from vlmc.engine.sampling import SamplingParams
+from vlmc.prompt.messages import read_messages
+from vlmc.prompt.prepared import PreparedPrompt, text_prompt
+from vlmc.results import Generation
+
+QUESTION = "Describe this image in detail."
+
+
+@dataclass(frozen=True)
+class NeverStop:
+    stop_tokens: Collection[int]
+
+    def restrict(self, logits: Floats) -> None:
+        logits[list(self.stop_tokens)] = -np.inf
+
+    def accept(self, token: int) -> None:
+        pass
+
+
+def image_request(
+    engine: Engine, image: bytes, tokens: int, budget: int | None = None
+) -> Generation:
+    engine.forget()
+    started = time.perf_counter()
+    content = [{"type": "image", "image": image}, {"type": "text", "text": QUESTION}]
+    conversation = read_messages([{"role": "user", "content": content}])
+    return _run(engine, engine.prompts.from_chat(conversation, budget), tokens, started)
+
+
+def text_request(engine: Engine, length: int, tokens: int) -> Generation:
+    engine.forget()
+    return _run(engine, text_prompt(filler_tokens(length)), tokens, time.perf_counter())
+
+
+def filler_tokens(length: int) -> list[int]:
+    """Ordinary tokens in any vocabulary."""
+    return [int(token) for token in np.random.default_rng(0).integers(100, 300, length)]
+
+
+def synthetic_image() -> bytes:
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    Image.fromarray(noise).resize((1024, 768)).save(buffer := io.BytesIO(), "JPEG")
+    return buffer.getvalue()
+
+
+def peak_memory() -> int:
+    """The most bytes that this process has had resident, mapped weights included."""
+    if sys.platform == "darwin":
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    # On Linux that figure starts at the parent process's.
+    status = Path("/proc/self/status").read_text()
+    return 1024 * int(status.partition("VmHWM:")[2].split()[0])
+
+
+def _run(engine: Engine, prompt: PreparedPrompt, tokens: int, started: float) -> Generation:
+    endless = NeverStop(engine.manifest.text.stop_tokens)
+    return engine.complete(prompt, SamplingParams(max_tokens=tokens), started, endless)

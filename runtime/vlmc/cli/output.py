@@ -1,0 +1,42 @@
+"""Prints an answer and its figures."""
+
+import sys
+
+from vlmc.api import Stream
+from vlmc.results import Generation
+
+
+def show(stream: Stream, quiet: bool = False) -> Generation:
+    """The answer goes to standard output as it comes, and all else to standard error."""
+    with stream:
+        for notice in stream.notices:
+            print(f"note: {notice}", file=sys.stderr)
+        if not quiet:
+            _print_answer(stream)
+        result = stream.result
+    for number, image in enumerate(result.images, 1):
+        size = f"{image.width}x{image.height}"
+        print(f"image {number}: {size}, {image.tokens} tokens", file=sys.stderr)
+    print(_summary(result), file=sys.stderr)
+    return result
+
+
+def _print_answer(stream: Stream) -> None:
+    begun = False
+    for delta in stream:
+        shown = delta if begun else delta.lstrip()
+        begun = begun or bool(shown)
+        print(shown, end="", flush=True)
+    print(flush=True)
+
+
+def _summary(result: Generation) -> str:
+    usage, timings = result.usage, result.timings
+    rate = f" at {timings.decode_tok_s:.1f} tokens/s" if timings.decode_tok_s else ""
+    ending = ", cut off at the length limit" if result.finish_reason == "length" else ""
+    return (
+        f"prompt: {usage.prefill_tokens} tokens, {usage.cached_tokens} cached; "
+        f"first token after {timings.ttft_s:.2f} s (preprocess {timings.preprocess_s:.2f}, "
+        f"vision {timings.vision_s:.2f}, prefill {timings.prefill_s:.2f})\n"
+        f"answer: {usage.completion_tokens} tokens{rate}{ending}"
+    )

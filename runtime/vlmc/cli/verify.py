@@ -1,0 +1,35 @@
+"""`vlmc verify`: an artifact against transformers."""
+
+import json
+import sys
+from typing import Annotated
+
+from typer import Exit, Option
+
+from vlmc.artifact.reader import open_artifact
+from vlmc.cli import options
+from vlmc.cli.extras import import_extra
+from vlmc.cli.inputs import image_parts
+from vlmc.limits import Limits
+
+
+def verify_command(
+    reference: Annotated[str, Option(metavar="MODEL", help="The checkpoint's folder or hub id.")],
+    artifact: options.ArtifactName = None,
+    images: options.Images = None,
+    max_image_tokens: options.MaxImageTokens = None,
+    threads: options.Threads = None,
+    as_json: options.Json = False,
+) -> None:
+    """Compare an artifact with transformers, stage by stage."""
+    from vlmc.progress import Progress
+
+    verify = import_extra("vlmc_verify.verify", "verify").verify
+    parts = image_parts(images or [], Limits())
+    report = verify(
+        open_artifact(artifact), reference, parts, max_image_tokens, threads, Progress()
+    )
+    print(json.dumps(report.as_json()) if as_json else report.as_table())
+    if report.first_difference:
+        print(f"error: the first stage that differs is {report.first_difference}", file=sys.stderr)
+        raise Exit(1)

@@ -1,0 +1,1 @@
+"""Continuous batching: scheduling, caches, sampling and streaming text."""

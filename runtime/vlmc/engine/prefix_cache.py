@@ -1,0 +1,91 @@
+"""Who owns which cache pages and state slots, and which computed prefixes can be reused."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+
+class Allocator:
+    """Reference-counted numbers. The last one freed goes out first, so memory stays warm."""
+
+    def __init__(self, count: int) -> None:
+        self.count = count
+        self._free = list(reversed(range(count)))
+        self._owners = [0] * count
+
+    @property
+    def available(self) -> int:
+        return len(self._free)
+
+    def take(self) -> int:
+        return self.share(self._free.pop())
+
+    def share(self, number: int) -> int:
+        self._owners[number] += 1
+        return number
+
+    def release(self, number: int) -> None:
+        assert self._owners[number] > 0
+        self._owners[number] -= 1
+        if not self._owners[number]:
+            self._free.append(number)
+
+
+@dataclass(frozen=True, eq=False)
+class Prefix:
+    """The state after some rows. Their ids fix their positions, and so the position delta."""
+
+    row_ids: NDArray[np.int64]
+    pages: tuple[int, ...]
+    slot: int | None  # a snapshot of recurrent state, which is of use only as a whole
+
+
+class PrefixCache:
+    def __init__(self, pages: Allocator, slots: Allocator, capacity: int) -> None:
+        self._pages, self._slots, self._capacity = pages, slots, capacity
+        self._prefixes: list[Prefix] = []  # the least recently used first
+
+    def match(self, row_ids: NDArray[np.int64]) -> tuple[Prefix | None, int]:
+        """The prefix that covers most of `row_ids`, and how many rows it covers."""
+        best, covered = None, 0
+        for prefix in self._prefixes:
+            shared = _shared_length(prefix.row_ids, row_ids)
+            if shared > covered and (prefix.slot is None or shared == len(prefix.row_ids)):
+                best, covered = prefix, shared
+        if best:
+            self._prefixes.remove(best)
+            self._prefixes.append(best)
+        return best, covered
+
+    def make_room(self) -> bool:
+        """For one more prefix. False if the cache holds none at all."""
+        if len(self._prefixes) >= self._capacity:
+            self.evict()
+        return self._capacity > 0
+
+    def add(self, prefix: Prefix) -> None:
+        """Takes over the caller's references to the prefix's pages and slot."""
+        for old in list(self._prefixes):
+            if old.slot is None and _shared_length(old.row_ids, prefix.row_ids) == len(old.row_ids):
+                self._drop(old)
+        self._prefixes.append(prefix)
+
+    def evict(self) -> bool:
+        if not self._prefixes:
+            return False
+        self._drop(self._prefixes[0])
+        return True
+
+    def _drop(self, prefix: Prefix) -> None:
+        self._prefixes.remove(prefix)
+        for page in prefix.pages:
+            self._pages.release(page)
+        if prefix.slot is not None:
+            self._slots.release(prefix.slot)
+
+
+def _shared_length(a: NDArray[np.int64], b: NDArray[np.int64]) -> int:
+    length = min(len(a), len(b))
+    differing = np.flatnonzero(a[:length] != b[:length])
+    return int(differing[0]) if len(differing) else length

@@ -1,0 +1,142 @@
+"""One request inside the engine: it turns logits into tokens, text and at last a result."""
+
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Protocol
+
+from vlmc.arrays import Floats
+from vlmc.backend.language import SequenceInput
+from vlmc.engine.detokenizer import Detokenizer
+from vlmc.engine.drafting import Drafter
+from vlmc.engine.sampling import Sampler, SamplingParams, largest, log_softmax
+from vlmc.engine.scheduler import Chunk, SequenceState
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc.prompt.tokenizer import Tokenizer
+from vlmc.results import FinishReason, Generation, ImageUsage, Timings, Usage
+
+
+@dataclass(frozen=True)
+class Logprobs:
+    """Under the model's own distribution, before penalties, constraints and temperature."""
+
+    token: int
+    logprob: float
+    top: list[tuple[int, float]]
+
+
+@dataclass(frozen=True)
+class TextDelta:
+    text: str
+    logprobs: Logprobs | None = None
+
+
+# A request hears deltas, and then either its result or what went wrong.
+Event = TextDelta | Generation | Exception
+
+
+class Constraint(Protocol):
+    def restrict(self, logits: Floats) -> None:
+        """Set the logits of the tokens that may not come next to minus infinity."""
+
+    def accept(self, token: int) -> None: ...
+
+
+class Request:
+    def __init__(
+        self,
+        prompt: PreparedPrompt,
+        sampling: SamplingParams,
+        tokenizer: Tokenizer,
+        listener: Callable[[Event], None],
+        started: float,
+        constraint: Constraint | None = None,
+    ) -> None:
+        """`started` is the `time.perf_counter` before the prompt was prepared."""
+        self.prompt, self.listener = prompt, listener
+        self.sequence = SequenceState(prompt.row_ids(), prompt.resume_points())
+        self.cancelled = False
+        self.vision_s = self.prefill_s = 0.0
+        self._sampling, self._constraint = sampling, constraint
+        self._sampler = Sampler(sampling, prompt.tokens)
+        self._detokenizer = Detokenizer(tokenizer, sampling.stop)
+        self._tokens = list(prompt.tokens)
+        self.drafter = Drafter(self._tokens)
+        self._text: list[str] = []
+        self._started, self._preprocess_s = started, time.perf_counter() - started
+        self._arrivals: list[float] = []
+
+    @property
+    def is_decoding(self) -> bool:
+        return bool(self._arrivals)
+
+    def step_input(self, chunk: Chunk, draft: list[int]) -> SequenceInput:
+        start, stop, prompt = chunk.start, chunk.stop, self.prompt
+        # The sequence's last row gives the next token, and each drafted row the one after it.
+        wanted = 1 + len(draft) if chunk.is_last else 0
+        return SequenceInput(
+            self._tokens[start:stop] + draft,
+            start,
+            prompt.positions_of(start, stop + len(draft)),
+            self.sequence.pages,
+            self.sequence.slot,
+            wanted=wanted,
+            embedded=list(prompt.embedded(start, stop)),
+        )
+
+    def advance(
+        self, logits: Floats, stop_tokens: Collection[int], context: int
+    ) -> Generation | None:
+        """Take one token. Returns the result if that ends the request."""
+        top = self._sampling.top_logprobs
+        logprobs = None if top is None else log_softmax(logits)
+        if self._constraint:
+            self._constraint.restrict(logits)
+        token = self._sampler(logits)
+        self._arrivals.append(time.perf_counter())
+        if token in stop_tokens:
+            return self._finish("stop")
+        if self._constraint:
+            self._constraint.accept(token)
+        self._tokens.append(token)
+        self.sequence.row_ids.append(token)
+        report = None
+        if logprobs is not None:
+            best = [(int(other), float(logprobs[other])) for other in largest(logprobs, top or 0)]
+            report = Logprobs(token, float(logprobs[token]), best)
+        self._say(self._detokenizer.add(token), report)
+        if self._detokenizer.stopped:
+            return self._finish("stop")
+        is_full = len(self._arrivals) == self._sampling.max_tokens or len(self._tokens) >= context
+        return self._finish("length") if is_full else None
+
+    def _say(self, text: str, logprobs: Logprobs | None = None) -> None:
+        if text or logprobs:
+            self._text.append(text)
+            self.listener(TextDelta(text, logprobs))
+
+    def _finish(self, reason: FinishReason) -> Generation:
+        self._say(self._detokenizer.finish())
+        prompt, arrivals = self.prompt, self._arrivals
+        generated = self._tokens[len(prompt.tokens) :]
+        images = [ImageUsage(*image.plan.size, image.plan.tokens) for image in prompt.images]
+        usage = Usage(
+            prompt_tokens=prompt.logical_length,
+            completion_tokens=len(generated),
+            total_tokens=prompt.logical_length + len(generated),
+            prefill_tokens=len(prompt.tokens),
+            image_tokens=sum(image.tokens for image in images),
+            cached_tokens=self.sequence.reused or 0,
+        )
+        decode_rate = None
+        if len(arrivals) > 1:
+            decode_rate = (len(arrivals) - 1) / (arrivals[-1] - arrivals[0])
+        timings = Timings(
+            ttft_s=arrivals[0] - self._started,
+            preprocess_s=self._preprocess_s,
+            vision_s=self.vision_s,
+            prefill_s=self.prefill_s,
+            decode_tok_s=decode_rate,
+        )
+        notices = [notice for image in prompt.images for notice in image.notices]
+        return Generation("".join(self._text), generated, reason, usage, timings, images, notices)

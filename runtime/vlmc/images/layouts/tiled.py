@@ -1,0 +1,118 @@
+"""Plans for towers that take square tiles: one tile, or a grid of them and the whole image."""
+
+from dataclasses import dataclass
+
+from PIL import Image
+
+from vlmc.artifact.manifest import ImageRecipe, SingleTile, SplitTiles
+from vlmc.images.layouts.base import Plan, Size, cut_tiles, tile_tokens, within_budget
+
+_LONGEST_EDGE = 4096  # transformers' own ceiling for split images
+
+
+@dataclass(frozen=True)
+class SinglePlan(Plan):
+    layout: SingleTile
+
+    @property
+    def size(self) -> Size:
+        return self.layout.tile, self.layout.tile
+
+    @property
+    def tokens(self) -> int:
+        return tile_tokens(self.recipe, self.layout.tile)
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        edge, tile = self.layout.shortest_edge, self.layout.tile
+        if self.layout.pad_to_square:
+            image = self._pad_to_square(image)
+        if edge is None:
+            return [self._resize(image, self.size)]
+        short = min(image.size)
+        width, height = (edge if side == short else int(edge * side / short) for side in image.size)
+        left, top = (width - tile) // 2, (height - tile) // 2
+        if width * height <= 64 * edge * edge:
+            return [self._resize(image, (width, height)).crop((left, top, left + tile, top + tile))]
+        # A long strip: enlarge only the part that is kept.
+        x, y = image.width / width, image.height / height
+        box = (left * x, top * y, (left + tile) * x, (top + tile) * y)
+        return [image.resize(self.size, Image.Resampling(self.recipe.resample), box)]
+
+
+@dataclass(frozen=True)
+class SplitPlan(Plan):
+    layout: SplitTiles
+    scaled: Size
+    columns: int
+    rows: int
+
+    @property
+    def size(self) -> Size:
+        return self.columns * self.layout.tile, self.rows * self.layout.tile
+
+    @property
+    def tokens(self) -> int:
+        tiles = self.columns * self.rows
+        if tiles > 1:
+            tiles += 1  # the whole image follows a grid
+        return tiles * tile_tokens(self.recipe, self.layout.tile)
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        # Three resizes in a row, because that is what the model was trained on.
+        tile = self.layout.tile
+        image = self._resize(self._resize(image, self.scaled), self.size)
+        if image.size == (tile, tile):
+            return [image]
+        return [*cut_tiles(image, tile), self._resize(image, (tile, tile))]
+
+    def markup(self, placeholder: str) -> str:
+        layout = self.layout
+        whole = layout.separator + layout.whole_label + placeholder + layout.separator
+        if self.columns * self.rows == 1:
+            return whole
+        text = ""
+        for row in range(1, self.rows + 1):
+            for column in range(1, self.columns + 1):
+                label = layout.tile_label.replace("{row}", str(row)).replace(
+                    "{column}", str(column)
+                )
+                text += layout.separator + label + placeholder
+            text += "\n"
+        return f"{text}\n{whole}"
+
+
+def plan_split(recipe: ImageRecipe, layout: SplitTiles, size: Size, budget: int | None) -> Plan:
+    """The finest grid within the budget, or else the whole image as one tile."""
+    tile = layout.tile
+    smaller = range((layout.longest_edge - 1) // tile * tile, tile, -tile)
+    edges = [layout.longest_edge, *smaller] if layout.split else []
+    for edge in edges:
+        scaled = _scale_longest(size, edge)
+        columns, rows = _tile_counts(scaled, tile)
+        plan = SplitPlan(recipe, layout, scaled, columns, rows)
+        if budget is None or plan.tokens <= budget:
+            return plan
+    whole = SplitPlan(recipe, layout, _scale_longest(size, layout.longest_edge), 1, 1)
+    return within_budget(whole, budget)
+
+
+def _with_long_side(size: Size, length: int) -> Size:
+    """In transformers' floating-point order, since the result is truncated."""
+    aspect = size[0] / size[1]
+    return (length, int(length / aspect)) if aspect >= 1 else (int(length * aspect), length)
+
+
+def _scale_longest(size: Size, edge: int) -> Size:
+    width, height = _with_long_side(size, edge)
+    if size[0] >= size[1]:
+        height = max(1, height + height % 2)
+    else:
+        width = max(1, width + width % 2)
+    if max(width, height) > _LONGEST_EDGE:
+        width, height = _with_long_side((width, height), _LONGEST_EDGE)
+    return max(1, width), max(1, height)
+
+
+def _tile_counts(size: Size, tile: int) -> Size:
+    width, height = _with_long_side(size, -(-max(size) // tile) * tile)
+    return max(1, -(-width // tile)), max(1, -(-height // tile))

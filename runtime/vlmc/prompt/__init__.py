@@ -1,0 +1,1 @@
+"""Turns messages into token ids, image spans and positions."""

@@ -1,0 +1,86 @@
+"""A prompt as the engine takes it: tokens, image spans and rotary positions."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmc.arrays import Floats, Ints
+from vlmc.images.prepare import PreparedImage
+
+
+@dataclass(frozen=True)
+class ImageSpan:
+    """Rows [start, stop) of the prompt are the image's features from `offset` on."""
+
+    start: int
+    stop: int
+    image: PreparedImage
+    offset: int
+
+
+@dataclass(frozen=True)
+class PreparedPrompt:
+    tokens: list[int]
+    spans: Sequence[ImageSpan]
+    positions: Ints  # [rows, 3]
+    rope_delta: int  # after the prompt, a row's position is its cache index plus this
+    logical_length: int  # with each image counted as its one placeholder
+    turn_end: int = 0  # the rows that the next turn's prompt will also start with
+    opens_thought: bool = False  # the answer starts inside a thinking block
+
+    @property
+    def images(self) -> list[PreparedImage]:
+        return [span.image for span in self.spans if span.offset == 0]
+
+    def row_ids(self) -> list[int]:
+        """What each row's state depends on. Image rows get a negative hash of their image."""
+        row_ids = list(self.tokens)
+        for span in self.spans:
+            identity = -1 - int.from_bytes(span.image.key[:8], "little") // 2
+            row_ids[span.start : span.stop] = [identity] * (span.stop - span.start)
+        return row_ids
+
+    def resume_points(self) -> list[int]:
+        """Where a later prompt is likely to part from this one."""
+        ends = (s.stop for s in self.spans if s.offset + s.stop - s.start == s.image.plan.tokens)
+        return sorted({*ends, self.turn_end} - {0})
+
+    def positions_of(self, start: int, stop: int) -> Ints:
+        if stop <= len(self.tokens):
+            return self.positions[start:stop]
+        later = np.arange(max(start, len(self.tokens)), stop, dtype=np.int32) + self.rope_delta
+        return np.concatenate([self.positions[start:stop], later[:, None].repeat(3, axis=1)])
+
+    def embedded(self, start: int, stop: int) -> Iterator[tuple[int, Floats]]:
+        """The image rows within [start, stop), each stretch with its offset from `start`."""
+        for span in self.spans:
+            first, last = max(start, span.start), min(stop, span.stop)
+            if first < last:
+                assert span.image.features is not None
+                shift = span.offset - span.start
+                yield first - start, span.image.features[first + shift : last + shift]
+
+
+def text_prompt(tokens: list[int]) -> PreparedPrompt:
+    return PreparedPrompt(tokens, (), *rotary_positions(len(tokens), (), False), len(tokens))
+
+
+def rotary_positions(length: int, spans: Sequence[ImageSpan], multimodal: bool) -> tuple[Ints, int]:
+    """Each row's (t, h, w), and the delta that the rows after them continue with.
+
+    Under M-RoPE an image at p takes (p, p + y, p + x) and moves p on by its longer side.
+    """
+    positions = np.arange(length, dtype=np.int32)[:, None].repeat(3, axis=1)
+    delta = 0
+    if not multimodal:
+        return positions, delta
+    for span in spans:
+        assert span.image.plan.grid
+        columns, rows = span.image.plan.grid
+        offsets = np.indices((1, rows, columns)).reshape(3, -1).T
+        positions[span.start : span.stop] = span.start + delta + offsets
+        saved = rows * columns - max(rows, columns)
+        positions[span.stop :] -= saved
+        delta -= saved
+    return positions, delta

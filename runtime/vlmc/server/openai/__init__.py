@@ -1,0 +1,1 @@
+"""Translates OpenAI's API to and from the engine's requests."""

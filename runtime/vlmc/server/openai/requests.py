@@ -1,0 +1,187 @@
+"""The request bodies. A top-level field that vlmc cannot honour is refused by name."""
+
+import json
+from typing import Any, Literal, Self, TypeVar
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from vlmc.errors import describe_invalid
+from vlmc.limits import Limits
+from vlmc.server.openai.errors import ApiError
+
+# They label a request and do not change its answer.
+_LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
+# Fields of which only the value that asks for nothing is supported.
+_NEUTRAL: dict[str, object] = {
+    "n": 1,
+    "best_of": 1,
+    "echo": False,
+    "store": False,
+    "suffix": "",
+    "logit_bias": {},
+    "modalities": ["text"],
+    "reasoning_effort": "none",
+}
+
+
+class Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", allow_inf_nan=False, frozen=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, fields: Any) -> Any:
+        if isinstance(fields, dict):
+            return {name: value for name, value in fields.items() if value is not None}
+        return fields
+
+
+class StreamOptions(Strict):
+    include_usage: bool = False
+    include_obfuscation: Literal[False] = False
+
+
+class RequestBody(Strict):
+    model: str | None = None  # there is only one
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
+    top_k: int | None = None
+    seed: int | None = None
+    repetition_penalty: float | None = None
+    presence_penalty: float | None = None
+    frequency_penalty: float | None = None
+    stop: str | list[str] | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        return self.model_dump(
+            include=set(RequestBody.model_fields) - {"model", "stream", "stream_options"}
+        )
+
+
+class CompletionBody(RequestBody):
+    prompt: str | tuple[str]
+    max_tokens: int | None = 16
+    logprobs: int | None = None
+
+    def sampling(self) -> dict[str, Any]:
+        return super().sampling() | {"top_logprobs": self.logprobs}
+
+
+class Function(Strict):
+    name: str = Field(min_length=1)
+    description: str | None = None
+    parameters: dict[str, Any] | None = None
+    strict: bool | None = None
+
+
+class Tool(Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class JsonSchema(Strict):
+    name: str | None = None
+    description: str | None = None
+    definition: dict[str, Any] = Field(alias="schema")
+    strict: bool | None = None  # a schema is always enforced
+
+
+class ResponseFormat(Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class TemplateSettings(Strict):
+    enable_thinking: bool = False
+
+
+class ChatBody(RequestBody):
+    messages: list[Any]
+    max_completion_tokens: int | None = None
+    max_image_tokens: int | None = Field(None, ge=1)
+    logprobs: bool = False
+    top_logprobs: int | None = None
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    tools: list[Tool] = []
+    tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: TemplateSettings = TemplateSettings()
+
+    @model_validator(mode="after")
+    def _is_consistent(self) -> Self:
+        if self.top_logprobs and not self.logprobs:
+            raise ValueError("top_logprobs needs logprobs to be true")
+        if self.response_format.type == "json_schema" and not self.response_format.json_schema:
+            raise ValueError("response_format.json_schema is missing")
+        if self.must_call and not self.offered:
+            raise ValueError("tool_choice asks for a function that tools does not list")
+        if self.offered and self.response_format.type != "text":
+            raise ValueError("tools and a JSON response_format cannot be used together")
+        if not self.must_call and any(function.strict for function in self.offered):
+            raise ValueError("strict tools are enforced only when tool_choice demands a call")
+        return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def offered(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(self.tool_choice, Tool):
+            return [f for f in functions if f.name == self.tool_choice.function.name]
+        return functions
+
+    def answer_schema(self) -> dict[str, Any] | None:
+        """The schema that `response_format` holds the whole answer to, if any."""
+        if self.response_format.json_schema and self.response_format.type == "json_schema":
+            return self.response_format.json_schema.definition
+        return {"type": "object"} if self.response_format.type == "json_object" else None
+
+    def sampling(self) -> dict[str, Any]:
+        limits = [n for n in (self.max_tokens, self.max_completion_tokens) if n is not None]
+        return super().sampling() | {
+            "max_tokens": min(limits, default=None),
+            "top_logprobs": (self.top_logprobs or 0) if self.logprobs else None,
+        }
+
+
+R = TypeVar("R", bound=RequestBody)
+
+
+def parse_body(kind: type[R], body: bytes, limits: Limits) -> R:
+    too_deep = ApiError(400, f"the body nests deeper than the limit of {limits.json_depth}")
+    try:
+        fields = json.loads(body)
+    except RecursionError:
+        raise too_deep from None
+    except ValueError as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(fields, dict):
+        raise ApiError(400, "the body must be a JSON object")
+    if _is_deeper(fields, limits.json_depth):
+        raise too_deep
+    if fields.get("audio") is not None or "audio" in str(fields.get("modalities")):
+        raise ApiError(400, "audio output is not supported", "audio")
+    for name, neutral in _NEUTRAL.items():
+        value = fields.pop(name, None)
+        if value not in (None, neutral):
+            raise ApiError(400, f"{name} is supported only as {json.dumps(neutral)}", name)
+    try:
+        return kind.model_validate({k: v for k, v in fields.items() if k not in _LABELS})
+    except ValidationError as error:
+        message = describe_invalid(error).replace("Extra inputs are not permitted", "not supported")
+        param = next(iter(error.errors()[0]["loc"]), None)
+        raise ApiError(400, message, None if param is None else str(param)) from None
+
+
+def _is_deeper(value: object, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        members = (v.values() if isinstance(v, dict) else v for v in level)
+        level = [m for group in members for m in group if isinstance(m, dict | list)]  # type: ignore[attr-defined]
+        if not level:
+            return False
+    return True

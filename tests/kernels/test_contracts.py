@@ -1,0 +1,101 @@
+"""The checks that stand between a mistake in a back end and a wild access at run time."""
+
+import inspect
+
+import jax
+import numpy as np
+import pytest
+
+from vlmc import VlmcError
+from vlmc.artifact.manifest import Tensor
+from vlmc_compiler.codegen import iree
+from vlmc_compiler.codegen.calls import Calls, result
+from vlmc_compiler.codegen.emitter import Emitter
+from vlmc_compiler.codegen.tracing import Tracer
+from vlmc_compiler.cpu.kernels.rows import PrepareRows
+from vlmc_compiler.cpu.lowering import CpuLowering
+from vlmc_compiler.cpu.row_layout import RowLayout
+from vlmc_compiler.targets import host_target
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs import ops
+from vlmc_graphs.batch import Heads, Rotation, Rows
+from vlmc_graphs.lowering import OP_NAMES, Lowering, lowered_by, op
+
+X, LIVE, Y = np.zeros((8, 64), np.float32), np.ones(1, np.int32), result("f32", 8, 64)
+
+
+@pytest.mark.parametrize(
+    ("operands", "named"),
+    [
+        ({"live": X, "x": LIVE, "y": Y}, "takes live as i32, not float32"),
+        ({"live": LIVE, "y": Y}, "is not given x"),
+        ({"live": LIVE, "x": X, "y": Y, "norm_scale": X}, "has no binding norm_scale"),
+        ({"live": LIVE, "x": Y, "y": X}, "takes an array for its input x"),
+        ({"live": LIVE, "x": X, "y": result("i32", 8, 64)}, "takes y as f32, not int32"),
+    ],
+)
+def test_a_wrong_operand_is_refused_where_the_kernel_is_called(operands, named):
+    with pytest.raises(TypeError, match=named):
+        Calls().dispatch(PrepareRows(RowLayout(64)), **operands)
+
+
+def test_the_order_of_the_keywords_does_not_matter():
+    kernel = PrepareRows(RowLayout(64))
+    functions = [
+        lambda live, x: Calls().dispatch(kernel, live=live, x=x, y=Y),
+        lambda live, x: Calls().dispatch(kernel, y=Y, x=x, live=live),
+    ]
+    first, second = (jax.jit(function).lower(LIVE, X).as_text() for function in functions)
+    assert first == second
+
+
+def test_bindings_are_declared_once_and_in_the_order_of_a_dispatch():
+    k = Emitter()
+    k.output("y")
+    with pytest.raises(TypeError, match="the input x must be declared before y"):
+        k.input("x")
+    with pytest.raises(TypeError, match="declared twice"):
+        k.output("y")
+
+
+def test_a_misspelt_op_does_not_fall_back():
+    methods = {name: getattr(CpuLowering, name) for name in OP_NAMES - {"linear"}}
+    misspelt = type("Misspelt", (), methods | {"liner": CpuLowering.linear})
+    with pytest.raises(TypeError, match="Misspelt does not lower linear"), lowered_by(misspelt()):
+        pass
+
+    def liner():
+        pass
+
+    with pytest.raises(TypeError, match="has no method liner"):
+        op(liner)
+
+
+@pytest.mark.parametrize("name", sorted(OP_NAMES))
+def test_the_protocol_has_the_signature_of_each_meaning(name):
+    method, meaning = (inspect.signature(getattr(owner, name)) for owner in (Lowering, ops))
+    assert method.replace(parameters=[*method.parameters.values()][1:]) == meaning
+
+
+def test_a_module_that_would_copy_a_pool_is_refused(tmp_path):
+    """The old pool is still needed after a kernel has updated it, so IREE must copy it."""
+
+    def step(given, keeps_old_keys):
+        rows = Rows(*[given["index"]] * 4, given["index"][None], given["index"])
+        rotation, state = Rotation(given["cos"], given["cos"]), (given["keys"], given["values"])
+        y, (keys, values) = ops.paged_attention(given["x"], rows, Heads(1, 1, 64), rotation, state)
+        results = {"y": y, "keys": keys, "values": values}
+        return results | {"old": given["keys"]} if keeps_old_keys else results
+
+    shapes = {"x": (1, 192), "cos": (1, 32), "keys": (1, 1, 64, 64), "values": (1, 1, 64, 64)}
+    inputs = [Tensor(name=name, dtype="float32", shape=shape) for name, shape in shapes.items()]
+    inputs.append(Tensor(name="index", dtype="int32", shape=(1,)))
+
+    def build(keeps_old_keys):
+        tracer = Tracer("test", host_target(), QuantRecipe("f32"))
+        tracer.trace("step", lambda given: step(given, keeps_old_keys), inputs)
+        iree.compile_module(tracer.link(), host_target(), tmp_path / "module", in_place=True)
+
+    build(keeps_old_keys=False)
+    with pytest.raises(VlmcError, match="would copy tensors"):
+        build(keeps_old_keys=True)

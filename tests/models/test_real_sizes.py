@@ -1,0 +1,91 @@
+"""Full-size models through the installed command: random weights, and real ones that download."""
+
+import json
+import shutil
+from math import prod
+
+import pytest
+
+from support.checkpoints import tensor_list, write_checkpoint
+from support.commands import vlmc
+from support.pictures import picture, user
+from support.real_sizes import REAL_SIZES
+from support.rounding import error_of_rounding
+from support.specs import QWEN3_5
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
+from vlmc_compiler.pipeline import compile_model
+from vlmc_verify.reference import Reference
+from vlmc_verify.verify import compare
+
+DEEP = QWEN3_5.changed(
+    text_config={"num_hidden_layers": 12}
+    | {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3}
+)
+
+
+@pytest.fixture
+def scratch(tmp_path):
+    picture(512, 384).save(tmp_path / "image.png")
+    yield tmp_path
+    shutil.rmtree(tmp_path)
+
+
+def verify(artifact, reference, *flags):
+    result = vlmc("verify", artifact, "--reference", reference, *flags, check=False)
+    print(result.stdout)
+    assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    ("name", "verified"),
+    [
+        ("interleave", ["q8", "f32"]),
+        ("qwen3-vl-2b", ["q8", "f32"]),
+        ("qwen3.5", ["f32"]),  # its q8 has a test of its own
+        ("qwen3.5-9b", []),  # its reference alone would take 38 GB
+    ],
+)
+def test_random_weights(scratch, name, verified):
+    spec, artifact, image = REAL_SIZES[name], scratch / "artifact", scratch / "image.png"
+    folder = write_checkpoint(scratch / name, spec, shards=2)
+    print(vlmc("compile", folder, "-o", artifact).stderr)
+    weights = sum(prod(shape) for _, shape in tensor_list(folder, {}, spec.dtype).values())
+    assert Artifact(artifact).manifest.files["weights.safetensors"].size < 1.1 * weights
+    ran = vlmc("run", artifact, "--image", image, "--max-tokens", 8, "--temperature", 0, "--json")
+    print(ran.stderr)
+    assert len(json.loads(ran.stdout)["token_ids"]) == 8
+    for quant in verified:
+        if quant != "q8":
+            vlmc("compile", folder, "-o", artifact, "--quant", quant)
+        verify(artifact, folder, "--image", image)
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        pytest.param(DEEP, id="narrow", marks=pytest.mark.slow),
+        pytest.param(REAL_SIZES["qwen3.5"], id="0.8B", marks=pytest.mark.large),
+    ],
+)
+def test_a_deep_deltanet_loses_no_more_than_rounding_explains(zoo, scratch, spec):
+    """Random DeltaNets magnify any rounding, so no fixed bar can tell it from a fault."""
+    folder, messages = write_checkpoint(scratch / "model", spec), [user("Describe the Moon. " * 9)]
+    artifact = compile_model(str(folder), scratch / "artifact", module_cache=zoo.modules)
+    reference = Reference(folder)
+    outcomes = compare(Engine(Artifact(artifact)), reference, messages)
+    ours = outcomes["logits"].figures["relative_error"]
+    yardstick = error_of_rounding(reference, messages)
+    print(f"logit error {ours:.3f}; transformers with the same rounding {yardstick:.3f}")
+    assert ours <= 1.25 * yardstick
+    assert outcomes["chunked prefill"].passed
+
+
+@pytest.mark.large
+@pytest.mark.parametrize(
+    "model", ["HuggingFaceTB/SmolVLM2-256M-Video-Instruct", "ibm-granite/granite-docling-258M"]
+)
+def test_published_weights(scratch, model):
+    vlmc("compile", model, "-o", scratch / "artifact")
+    verify(scratch / "artifact", model)

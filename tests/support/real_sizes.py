@@ -1,0 +1,53 @@
+"""The small specs, grown to the sizes of published models."""
+
+from dataclasses import replace
+
+from support import specs
+
+REAL_SIZES = {
+    "interleave": replace(
+        specs.INTERLEAVE.changed(
+            text_config={"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24}
+            | {"num_attention_heads": 16, "num_key_value_heads": 16, "vocab_size": 152000}
+            | {"max_position_embeddings": 32768},
+            vision_config={"hidden_size": 1152, "intermediate_size": 4304, "image_size": 384}
+            | {"num_hidden_layers": 26, "num_attention_heads": 16},
+        ),
+        preprocessor=specs.INTERLEAVE.preprocessor | {"size": {"height": 384, "width": 384}},
+    ),
+    "qwen3.5": replace(
+        specs.QWEN3_5.changed(
+            text_config={"hidden_size": 1024, "intermediate_size": 3584, "num_hidden_layers": 24}
+            | {"num_attention_heads": 8, "head_dim": 256, "vocab_size": 248320}
+            | {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 6}
+            | {f"linear_num_{part}_heads": 16 for part in ("key", "value")}
+            | {f"linear_{part}_head_dim": 128 for part in ("key", "value")}
+            | {"max_position_embeddings": 262144}
+            | {"rope_parameters": {"mrope_section": [11, 11, 10], "rope_theta": 1e7}},
+            vision_config={"hidden_size": 768, "intermediate_size": 3072, "depth": 12}
+            | {"num_heads": 12, "out_hidden_size": 1024, "num_position_embeddings": 2304},
+        ),
+        preprocessor=specs.QWEN3_5.preprocessor
+        | {"size": {"shortest_edge": 65536, "longest_edge": 16777216}},
+    ),
+}
+REAL_SIZES["qwen3.5-9b"] = REAL_SIZES["qwen3.5"].changed(
+    tie_word_embeddings=False,
+    text_config={"hidden_size": 4096, "intermediate_size": 12288, "num_hidden_layers": 32}
+    | {"num_attention_heads": 16, "num_key_value_heads": 4, "linear_num_value_heads": 32}
+    | {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8},
+    vision_config={"hidden_size": 1152, "intermediate_size": 4304, "depth": 27}
+    | {"num_heads": 16, "out_hidden_size": 4096},
+)
+REAL_SIZES["qwen3-vl-2b"] = replace(
+    specs.QWEN3_VL.changed(
+        text_config={"hidden_size": 2048, "intermediate_size": 6144, "num_hidden_layers": 28}
+        | {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+        | {"vocab_size": 151936, "max_position_embeddings": 262144, "rope_theta": 5e6}
+        | {"rope_scaling": {"mrope_section": [24, 20, 20]}},
+        vision_config={"hidden_size": 1024, "intermediate_size": 4096, "depth": 24}
+        | {"num_heads": 16, "out_hidden_size": 2048, "num_position_embeddings": 2304}
+        | {"deepstack_visual_indexes": [5, 11, 17]},
+    ),
+    preprocessor=REAL_SIZES["qwen3.5"].preprocessor,
+)

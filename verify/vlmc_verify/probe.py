@@ -1,0 +1,67 @@
+"""Drives an engine's parts directly, to see the values between them."""
+
+import itertools
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
+
+import numpy as np
+
+from vlmc.arrays import Floats
+from vlmc.backend.language import SequenceInput
+from vlmc.engine.engine import Engine
+from vlmc.engine.sampling import SamplingParams
+from vlmc.engine.scheduler import SequenceState
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc.results import Generation
+
+
+def encode_images(engine: Engine, prompt: PreparedPrompt) -> None:
+    for image in prompt.images:
+        while not engine.encoder.has_features(image):
+            engine.encoder.advance(image)
+
+
+def greedy(engine: Engine, prompt: PreparedPrompt, max_tokens: int) -> Generation:
+    """Through the scheduler and its caches, as a user's request goes."""
+    return engine.complete(prompt, SamplingParams(max_tokens=max_tokens))
+
+
+@contextmanager
+def fresh_sequence(engine: Engine, rows: int) -> Iterator[SequenceState]:
+    """Pages and a slot for `rows` rows. Ids that no prompt has keep the prefix cache out."""
+    sequence = SequenceState([engine.manifest.language.vocabulary] * rows)
+    engine.scheduler.add(sequence)
+    engine.scheduler.admit()
+    try:
+        yield sequence
+    finally:
+        engine.scheduler.remove(sequence)
+
+
+def forced_logits(
+    engine: Engine,
+    prompt: PreparedPrompt,
+    continuation: Sequence[int],
+    chunk_sizes: Iterable[int] | None = None,
+) -> Floats:
+    """The logits after the prompt and after each token of the continuation."""
+    language = engine.manifest.language
+    tokens = [*prompt.tokens, *continuation]
+    first_wanted, start, logits = len(prompt.tokens) - 1, 0, []
+    with fresh_sequence(engine, len(tokens)) as sequence:
+        for size in itertools.cycle(chunk_sizes or [language.buckets[-1].rows]):
+            stop = min(start + size, len(tokens), max(start, first_wanted) + language.sequences)
+            step = SequenceInput(
+                tokens[start:stop],
+                start,
+                prompt.positions_of(start, stop),
+                sequence.pages,
+                sequence.slot,
+                wanted=max(0, stop - max(start, first_wanted)),
+                embedded=list(prompt.embedded(start, stop)),
+            )
+            logits.append(engine.executor.step([step]))
+            start = stop
+            if start == len(tokens):
+                break
+    return np.concatenate(logits)

@@ -1,0 +1,150 @@
+"""What transformers computes for a conversation, in f32 and with Pillow's resizing."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from PIL import Image
+from transformers.models.auto.processing_auto import PROCESSOR_MAPPING
+
+from vlmc.errors import VlmcError, first_line
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True)
+class Expected:
+    pixels: list[Array]  # each tile as [height, width, 3]
+    tokens: list[int]
+    positions: Array  # [rows, 3], for the prompt and then each generated token that was fed back
+    image_rows: Array
+    answer: list[int]  # greedy, with its stop token if it has one
+    stopped: bool
+    logits: Array  # before each token of the answer
+
+
+class Reference:
+    def __init__(self, folder: Path) -> None:
+        transformers.logging.set_verbosity_error()
+        transformers.logging.disable_progress_bar()
+        try:
+            self.model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
+                folder,
+                dtype=torch.float32,
+                use_safetensors=True,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
+            self.processor = _load_processor(folder, PROCESSOR_MAPPING[type(self.model.config)])
+        except Exception as error:  # it raises whatever its loaders do
+            raise VlmcError(f"transformers cannot load {folder}: {first_line(error)}") from None
+        if missing := loading["missing_keys"]:
+            raise VlmcError(f"transformers finds no {min(missing)} in {folder}")
+        ends = [self.model.generation_config.eos_token_id, self.processor.tokenizer.eos_token_id]
+        self.stops = [int(token) for end in ends if end is not None for token in np.ravel(end)]
+        self.model.generation_config = transformers.GenerationConfig(eos_token_id=self.stops)
+
+    def inputs(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        images: Sequence[Image.Image],
+        image_settings: Mapping[str, Any],
+    ) -> Any:
+        tokenizer = self.processor.tokenizer
+        # SmolVLM's override of this method only adds settings for video.
+        text = transformers.ProcessorMixin.apply_chat_template(
+            self.processor,
+            messages,
+            chat_template=self.processor.chat_template or tokenizer.chat_template,
+            add_generation_prompt=True,
+            enable_thinking=False,
+        )
+        return self.processor(
+            text=[text],
+            images=[list(images)] if images else None,
+            add_special_tokens=not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)),
+            return_tensors="pt",
+            **(image_settings if images else {}),
+        )
+
+    def run(
+        self,
+        messages: Sequence[Mapping[str, Any]],
+        images: Sequence[Image.Image],
+        image_settings: Mapping[str, Any],
+        max_tokens: int,
+    ) -> Expected:
+        inputs = self.inputs(messages, images, image_settings)
+        calls: list[dict[str, Any]] = []
+        inner = self.model.model
+        decoder = getattr(inner, "language_model", None) or inner.text_model
+        hook = decoder.register_forward_pre_hook(
+            lambda _module, _args, kwargs: calls.append(kwargs), with_kwargs=True
+        )
+        try:
+            with torch.no_grad():
+                output = self.model.generate(
+                    **inputs,
+                    max_new_tokens=max_tokens,
+                    do_sample=False,
+                    use_cache=True,
+                    output_logits=True,
+                    return_dict_in_generate=True,
+                )
+        finally:
+            hook.remove()
+        tokens = inputs["input_ids"][0]
+        answer = output.sequences[0, len(tokens) :].tolist()
+        rows = calls[0]["inputs_embeds"][0, tokens == self.model.config.image_token_id]
+        return Expected(
+            pixels=self._tiles(inputs) if images else [],
+            tokens=tokens.tolist(),
+            positions=np.concatenate([_positions(call["position_ids"]) for call in calls]),
+            image_rows=torch.cat(
+                [rows, *(calls[0].get("deepstack_visual_embeds") or ())], 1
+            ).numpy(),
+            answer=answer,
+            stopped=answer[-1] in self.stops,
+            logits=torch.cat(output.logits).numpy(),
+        )
+
+    def _tiles(self, inputs: Mapping[str, Any]) -> list[Array]:
+        values = inputs["pixel_values"].numpy()
+        if "image_grid_thw" not in inputs:
+            tiles = values.reshape(-1, *values.shape[-3:])
+            return [np.moveaxis(tile, 0, -1) for tile in tiles if tile.any()]  # zeros are padding
+        processor = self.processor.image_processor
+        size = processor.patch_size
+        merge = processor.merge_size if values.ndim == 2 else 1  # flat patches come in blocks
+        tiles = []
+        for _, rows, columns in inputs["image_grid_thw"].tolist():
+            shape = (rows // merge, columns // merge, merge, merge, 3, -1, size, size)
+            first_frame = values[: rows * columns].reshape(shape)[..., 0, :, :]
+            tiles.append(first_frame.transpose(0, 2, 5, 1, 3, 6, 4).reshape(rows * size, -1, 3))
+            values = values[rows * columns :]
+        return tiles
+
+
+def _positions(ids: torch.Tensor) -> Array:
+    """From [1, rows], or [axes, 1, rows] whose last three axes are t, h and w."""
+    return ids.reshape(-1, ids.shape[-1])[-3:].expand(3, -1).T.numpy()
+
+
+def _load_processor(folder: Path, kind: Any) -> Any:
+    """Without its video processor, which needs torchvision."""
+    parts = {
+        "image_processor": transformers.AutoImageProcessor.from_pretrained(
+            folder, backend="pil", trust_remote_code=False
+        ),
+        "tokenizer": transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
+    }
+    accepted = inspect.signature(kind.__init__).parameters
+    given = kind.get_processor_dict(folder)[0] | parts | {"video_processor": None}
+    for_images = type(kind.__name__, (kind,), {"get_attributes": staticmethod(lambda: [*parts])})
+    return for_images(**{name: value for name, value in given.items() if name in accepted})

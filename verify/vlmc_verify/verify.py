@@ -1,0 +1,125 @@
+"""Runs conversations through an artifact and through transformers, and compares each stage."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from PIL import Image, ImageDraw
+
+from vlmc.artifact.hub import checkpoint_folder
+from vlmc.artifact.manifest import NativeResolution, SingleTile
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
+from vlmc.errors import VlmcError
+from vlmc.images.layouts.tiled import SplitPlan
+from vlmc.images.patches import normalized_pixels
+from vlmc.images.prepare import NATIVE_DEFAULT_TOKENS
+from vlmc.progress import Progress
+from vlmc.prompt.messages import Message, read_messages
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc_verify import probe, stages
+from vlmc_verify.reference import Reference
+from vlmc_verify.report import Report
+from vlmc_verify.stages import Outcome
+
+ANSWER_TOKENS = 32
+_UNEVEN_CHUNKS = (1, 33, 3, 100, 7)
+_TEXT_QUESTION = "In 1969, 3 people flew 384,400 km to the Moon. Explain why that's hard:\n\n- café"
+_IMAGE_QUESTION = "Describe what you see in detail."
+
+
+def verify(
+    artifact: Artifact,
+    reference: str,
+    images: Sequence[Mapping[str, Any]],
+    budget: int | None,
+    threads: int | None,
+    progress: Progress,
+) -> Report:
+    images = images or [{"type": "image", "image": _test_card()}]
+    question = [*images, {"type": "text", "text": _IMAGE_QUESTION}]
+    cases: dict[str, list[Message]] = {
+        "text": [{"role": "user", "content": _TEXT_QUESTION}],
+        "images": [{"role": "user", "content": question}],
+    }
+    with progress.phase("Load both models"):
+        engine = Engine(artifact, threads=threads)
+        engine.prompts.from_chat(read_messages(cases["images"]), budget)  # bad images fail early
+        loaded = Reference(checkpoint_folder(reference))
+    outcomes = {}
+    for name, messages in cases.items():
+        with progress.phase(f"Compare on {name}"):
+            outcomes[name] = compare(engine, loaded, messages, budget)
+    return Report(outcomes)
+
+
+def compare(
+    engine: Engine,
+    reference: Reference,
+    messages: Sequence[Message],
+    budget: int | None = None,
+    answer_tokens: int = ANSWER_TOKENS,
+) -> dict[str, Outcome]:
+    conversation = read_messages(messages)
+    prompt = engine.prompts.from_chat(conversation, budget)
+    answer_tokens = min(answer_tokens, engine.context - len(prompt.tokens))
+    images = [engine.prompts.decode(part).pixels for part in conversation.images]
+    settings = _image_settings(reference, prompt, budget)
+    expected = reference.run(conversation.messages, images, settings, answer_tokens)
+    bars, recipe = stages.BARS[engine.manifest.quant], engine.manifest.vision.recipe
+
+    outcomes = {}
+    if images:
+        pairs = zip(prompt.images, images, strict=True)
+        tiles = [tile for prepared, image in pairs for tile in prepared.plan.cut(image)]
+        ours = [normalized_pixels(recipe, tile) for tile in tiles]
+        outcomes["pixels"] = stages.pixels(ours, expected.pixels)
+        probe.encode_images(engine, prompt)
+        rows = np.concatenate([rows for _, rows in prompt.embedded(0, len(prompt.tokens))])
+        outcomes["image embeddings"] = stages.embeddings(rows, expected.image_rows, bars)
+    outcomes["token ids"] = stages.identical(prompt.tokens, expected.tokens)
+    fed_back = expected.answer[:-1]
+    positions = prompt.positions_of(0, len(prompt.tokens) + len(fed_back))
+    outcomes["positions"] = stages.identical(positions, expected.positions)
+    if expected.logits.shape[1] != engine.manifest.language.vocabulary:
+        return outcomes | {"logits": Outcome(False, "the vocabularies differ in size", {})}
+    whole = probe.forced_logits(engine, prompt, fed_back)
+    outcomes["logits"] = stages.logits(whole, expected.logits, bars)
+    answer = probe.greedy(engine, prompt, answer_tokens)
+    outcomes["greedy tokens"] = stages.greedy_tokens(answer, expected, bars)
+    chunked = probe.forced_logits(engine, prompt, fed_back, _UNEVEN_CHUNKS)
+    return outcomes | {"chunked prefill": stages.same_bits(chunked, whole)}
+
+
+def _image_settings(
+    reference: Reference, prompt: PreparedPrompt, budget: int | None
+) -> dict[str, Any]:
+    """The token budget in the terms of the reference's image processor."""
+    plans = [image.plan for image in prompt.images]
+    if not plans:
+        return {}
+    layout, processor = plans[0].recipe.layout, reference.processor.image_processor
+    if isinstance(layout, NativeResolution) and hasattr(processor, "merge_size"):
+        unit = processor.patch_size * processor.merge_size
+        most = min(processor.size["longest_edge"], (budget or NATIVE_DEFAULT_TOKENS) * unit**2)
+        least = min(processor.size["shortest_edge"], most)
+        return {"size": {"shortest_edge": least, "longest_edge": most}}
+    if budget is None or isinstance(layout, SingleTile):
+        return {}
+    splits = [plan for plan in plans if isinstance(plan, SplitPlan)]
+    edges = {max(plan.scaled) if plan.columns * plan.rows > 1 else None for plan in splits}
+    if len(edges) != 1:
+        raise VlmcError("transformers has no setting that matches this --max-image-tokens")
+    [edge] = edges
+    return {"size": {"longest_edge": edge}} if edge else {"do_image_splitting": False}
+
+
+def _test_card() -> Image.Image:
+    """Not square and not symmetric, so that swapped axes show."""
+    red, blue = Image.linear_gradient("L"), Image.radial_gradient("L")
+    card = Image.merge("RGB", (red, red.rotate(90), blue)).resize((500, 300))
+    draw = ImageDraw.Draw(card)
+    draw.ellipse((40, 50, 190, 200), "red")
+    draw.rectangle((300, 140, 460, 270), "white")
+    draw.text((315, 180), "OPEN", "black", font_size=48)
+    return card
