@@ -7,11 +7,10 @@ import numpy as np
 from jax import ShapeDtypeStruct
 
 from contenders import THREADS
-from support.kernels import Compiled
+from support.kernels import Compiled, described
 from vlmc_compiler.codegen.emitter import Kernel
 from vlmc_compiler.codegen.values import LANES, WORDS
 from vlmc_compiler.targets import host_target
-from vlmc_graphs import ops
 
 _BLOCKS, _BLOCK_WORDS = 64, 3 << 20  # 800 MB, far more than any cache
 _TURNS, _SUMS = 1 << 18, 12
@@ -63,12 +62,14 @@ class Machine:
         kernels = {"read": Read()} | {form: Multiply(form) for form in forms}
         x = np.broadcast_to(np.int32(1), (_BLOCKS * _BLOCK_WORDS,))
         result = ShapeDtypeStruct((_BLOCKS * LANES,), np.int32)
-        cases = {
-            name: (lambda x, kernel=kernel: ops._lowering.get()._call(kernel, [x], [result]), (x,))
-            for name, kernel in kernels.items()
-        }
-        self._compiled = Compiled(cases, host_target(), threads=THREADS)
-        self._arguments = self._compiled.device.arguments(self._compiled.upload((x,)))
+
+        def dispatching(kernel):
+            return lambda calls, x: calls.dispatch(kernel, x=x, y=result)["y"]
+
+        cases = {name: (dispatching(kernel), (x,)) for name, kernel in kernels.items()}
+        compiled = Compiled(cases, host_target(), threads=THREADS, takes_calls=True)
+        inputs, outputs = compiled.upload((x,)), [described(result)]
+        self._calls = {n: compiled.device.bind(f"test.{n}", inputs, outputs) for n in kernels}
         self._forms = forms
 
     def bandwidth(self):
@@ -83,5 +84,5 @@ class Machine:
     def _seconds(self, name, calls):
         start = time.perf_counter()
         for _ in range(calls):
-            self._compiled.device.call(f"test.{name}", self._arguments, 1)
+            self._calls[name]()
         return (time.perf_counter() - start) / calls

@@ -1,11 +1,13 @@
 """The checks that stand between a mistake in a back end and a wild access at run time."""
 
 import inspect
+from pathlib import Path
 
 import jax
 import numpy as np
 import pytest
 
+from support.kernels import Compiled, Random, live
 from vlmc import VlmcError
 from vlmc.artifact.manifest import Tensor
 from vlmc_compiler.codegen import iree
@@ -77,25 +79,45 @@ def test_the_protocol_has_the_signature_of_each_meaning(name):
     assert method.replace(parameters=[*method.parameters.values()][1:]) == meaning
 
 
-def test_a_module_that_would_copy_a_pool_is_refused(tmp_path):
-    """The old pool is still needed after a kernel has updated it, so IREE must copy it."""
+def compile_step(folder, before=lambda keys: keys, after=lambda old, new: {}):
+    """One attention over one-page pools, with something else done to the keys."""
 
-    def step(given, keeps_old_keys):
+    def step(given):
         rows = Rows(*[given["index"]] * 4, given["index"][None], given["index"])
-        rotation, state = Rotation(given["cos"], given["cos"]), (given["keys"], given["values"])
+        rotation, state = (
+            Rotation(given["cos"], given["cos"]),
+            (before(given["keys"]), given["values"]),
+        )
         y, (keys, values) = ops.paged_attention(given["x"], rows, Heads(1, 1, 64), rotation, state)
-        results = {"y": y, "keys": keys, "values": values}
-        return results | {"old": given["keys"]} if keeps_old_keys else results
+        return {"y": y, "keys": keys, "values": values} | after(given["keys"], keys)
 
     shapes = {"x": (1, 192), "cos": (1, 32), "keys": (1, 1, 64, 64), "values": (1, 1, 64, 64)}
     inputs = [Tensor(name=name, dtype="float32", shape=shape) for name, shape in shapes.items()]
     inputs.append(Tensor(name="index", dtype="int32", shape=(1,)))
+    tracer = Tracer("test", host_target(), QuantRecipe("f32"))
+    tracer.trace("step", step, inputs)
+    iree.compile_module(tracer.link(), host_target(), folder / "module", in_place=True)
 
-    def build(keeps_old_keys):
-        tracer = Tracer("test", host_target(), QuantRecipe("f32"))
-        tracer.trace("step", lambda given: step(given, keeps_old_keys), inputs)
-        iree.compile_module(tracer.link(), host_target(), tmp_path / "module", in_place=True)
 
-    build(keeps_old_keys=False)
+def test_a_module_that_would_copy_a_pool_is_refused(tmp_path):
+    compile_step(tmp_path)
     with pytest.raises(VlmcError, match="would copy tensors"):
-        build(keeps_old_keys=True)
+        compile_step(tmp_path, after=lambda old, new: {"change": new - old})
+
+
+def test_a_pool_that_a_stock_operation_made_is_refused(tmp_path):
+    """IREE counts no copy here, yet the kernel would get a tensor of one page."""
+    with pytest.raises(TypeError, match=r"updates a pool that stablehlo\.multiply made"):
+        compile_step(tmp_path, before=lambda keys: keys * 2)
+
+
+def test_the_kernel_in_the_manual_works():
+    manual = (Path(__file__).parents[2] / "docs" / "kernels.md").read_text()
+    example = {"__name__": __name__}
+    exec(manual.partition("```python")[2].partition("```")[0], example)
+    random = Random()
+    x, weights = random.floats(9, 37), random.floats(37)
+    compiled = Compiled(
+        {"scale": (example["scale_rows"], (x, live(9), weights))}, host_target(), takes_calls=True
+    )
+    assert np.array_equal(compiled.run("scale"), x * weights)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -73,13 +74,19 @@ class Random:
 
 
 class Compiled:
-    """`cases` maps names to (function, example arguments). One module holds them all."""
+    """`cases` maps names to (function, example arguments). One module holds them all.
 
-    def __init__(self, cases, target, bits=32, int8_activations=False, threads=2):
+    With `takes_calls`, a function gets a `Calls` before its arguments, to dispatch kernels with.
+    """
+
+    def __init__(
+        self, cases, target, bits=32, int8_activations=False, threads=2, takes_calls=False
+    ):
         self.cases, calls, functions, self.results = cases, Calls(), {}, {}
         with lowered_by(target.lowering(QuantRecipe(_QUANTS[bits]), calls, int8_activations)):
             for name, (function, arguments) in cases.items():
-                fresh = jax.jit(lambda *args, f=function: f(*args), keep_unused=True)
+                bound = partial(function, calls) if takes_calls else partial(function)
+                fresh = jax.jit(bound, keep_unused=True)
                 lowered = fresh.lower(*arguments)
                 functions[name], self.results[name] = lowered.as_text(), lowered.out_info
         self.module = compiled_module(link("test", functions, calls), target)

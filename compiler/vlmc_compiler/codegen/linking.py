@@ -78,6 +78,8 @@ class _Linker:
         aliases = "output_operand_aliases"
         updated = len(call.attributes[aliases]) if aliases in call.attributes else 0
         ties = [*range(len(operands) - updated, len(operands))]
+        for tie in ties:
+            _require_whole_pool(symbol, operands[tie])
         ties += [-1] * (len(call.results) - updated)
         dispatch = ir.Operation.create(
             "flow.dispatch",
@@ -96,6 +98,15 @@ class _Linker:
             self.defined.add(symbol)
             parsed = ir.Module.parse(source)
             self.module.body.append(parsed.body.operations[0])
+
+
+def _require_whole_pool(symbol: str, pool: Any) -> None:
+    """A stock operation sees only the one page that a pool is declared as."""
+    if isinstance(pool.owner, ir.Block):  # the entry's own argument
+        return
+    maker = pool.owner.operation.name
+    if maker != "flow.dispatch":
+        raise TypeError(f"{symbol} updates a pool that {maker} made")
 
 
 def _load_global(name: str, kind: Any) -> Any:

@@ -62,9 +62,10 @@ def _vision_claims(vision: Vision) -> Iterator[Claim]:
     bucket_rows = [bucket.rows for bucket in vision.buckets]
     yield "the order of vision.buckets", bucket_rows == sorted(set(bucket_rows))
     for bucket in vision.buckets:
-        known = set(_HOST_INPUTS)
+        known, usable = set(_HOST_INPUTS), {"hidden", "cos", "sin", "newline", *vision.features}
         for stage in bucket.stages:
             yield "a stage's inputs", known.issuperset(_names(stage.inputs))
+            yield "a stage's outputs", usable.issuperset(_names(stage.outputs))
             known.update(_names(stage.outputs))
         shapes = _shapes(*bucket.stages)
         patches = shapes.get("patches", ())

@@ -75,12 +75,14 @@ class CpuDevice:
             for name in module.function_names
         }
 
-    def signature(self, function: str) -> Signature | None:
-        if function not in self._functions:
-            return None
-        declaration = self._functions[function].reflection.get("iree.abi.declaration", "")
-        inputs, _, outputs = declaration.partition("->")
-        return Signature(_TENSOR.findall(inputs), _TENSOR.findall(outputs))
+    def signatures(self) -> dict[str, Signature]:
+        signatures = {}
+        for name, function in self._functions.items():
+            declaration = function.reflection.get("iree.abi.declaration")
+            if declaration:  # IREE's own functions have none
+                inputs, _, outputs = declaration.partition("->")
+                signatures[name] = Signature(_TENSOR.findall(inputs), _TENSOR.findall(outputs))
+        return signatures
 
     def allocate(self, tensor: Tensor) -> CpuBuffer:
         return self._share(zero_pages(tensor.shape, tensor.dtype), tensor.shape, tensor.dtype)

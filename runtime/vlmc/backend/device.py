@@ -20,8 +20,8 @@ class Signature(NamedTuple):
 class Device(Protocol[Buffer]):
     """Holds loaded modules and their weights. It need not be thread-safe."""
 
-    def signature(self, function: str) -> Signature | None:
-        """None if no module has the function."""
+    def signatures(self) -> dict[str, Signature]:
+        """Every entry of the modules, in the order in which they define them."""
 
     def allocate(self, tensor: Tensor) -> Buffer:
         """Zeros."""

@@ -1,13 +1,13 @@
 """Loads one build of an artifact onto its device."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlmc.artifact.formats import REMEDY
 from vlmc.artifact.manifest import Build, Entry, Manifest, Tensor
 from vlmc.artifact.reader import Artifact
 from vlmc.backend.cpu_device import CpuDevice
-from vlmc.backend.device import Device
+from vlmc.backend.device import Device, Signature
 from vlmc.errors import VlmcError, first_line
 
 
@@ -17,19 +17,26 @@ def load_build(artifact: Artifact, build: Build, threads: int) -> Device[Any]:
         device = CpuDevice(modules, artifact.map(build.weights), threads)
     except (RuntimeError, ValueError, IndexError) as error:
         raise VlmcError(f"{artifact.path} does not load: {first_line(error)}") from None
-    for entry, pools in _entries(artifact.manifest):
-        declared = device.signature(entry.function)
-        if declared is None:
-            module = entry.function.partition(".")[0]
-            raise VlmcError(f"{artifact.path} lacks a part of its {module} module; {REMEDY}")
+    disagreement = _find_disagreement(artifact.manifest, device.signatures())
+    if disagreement:
+        raise VlmcError(f"{artifact.path} {disagreement}; {REMEDY}")
+    return device
+
+
+def _find_disagreement(manifest: Manifest, declared: Mapping[str, Signature]) -> str | None:
+    listed = []
+    for entry, pools in _entries(manifest):
+        listed.append(entry.function)
+        if entry.function not in declared:
+            return f"lacks a part of its {entry.function.partition('.')[0]} module"
         inputs = [tensor.mlir_shape for tensor in (*entry.inputs, *pools)]
         outputs = [tensor.mlir_shape for tensor in (*entry.outputs, *pools)]
-        if declared != (inputs, outputs):
-            raise VlmcError(
-                f"{artifact.path} is damaged (its manifest and its module disagree on the shapes "
-                f"of {entry.function}); {REMEDY}"
-            )
-    return device
+        if declared[entry.function] != (inputs, outputs):
+            return f"has a manifest and a module that disagree on the shapes of {entry.function}"
+    # With no digest, a block of the tower could be dropped or moved and nothing else would show it.
+    if manifest.format == 1 and listed != list(declared):
+        return "has a manifest that does not list its modules' entries in their order"
+    return None
 
 
 def _entries(manifest: Manifest) -> Iterator[tuple[Entry, Sequence[Tensor]]]:
