@@ -6,7 +6,6 @@ import signal
 import subprocess
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 import pytest
@@ -227,16 +226,21 @@ def test_what_is_not_an_artifact_is_never_overwritten(zoo, folder, tmp_path):
     assert "holds notes.txt" in refusal("compile", folder, "-o", artifact)
 
 
+@pytest.fixture
+def heeding_sigint():
+    """A shell's background job ignores SIGINT, and its children would inherit that."""
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, previous)
+
+
+@pytest.mark.usefixtures("heeding_sigint")
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_an_interrupted_compile_harms_nothing(zoo, folder, tmp_path, sent):
     artifact = shutil.copytree(zoo.artifact("llava", "f32"), tmp_path / "out" / "artifact")
     before = contents(artifact)
     command = [VLMC, "compile", folder, "-o", artifact, "--module-cache", tmp_path / "empty"]
-    # A shell's background job ignores SIGINT, and its children would inherit that.
-    heed_sigint = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)
-    with subprocess.Popen(
-        command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_sigint
-    ) as process:
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         assert any(line.startswith("Trace") for line in process.stderr)
         process.send_signal(sent)
         assert "Traceback" not in process.stderr.read()

@@ -1,5 +1,6 @@
 """The real SmolVLM-256M-Instruct against transformers."""
 
+import json
 import re
 from importlib.resources import files
 from pathlib import Path
@@ -9,6 +10,7 @@ import pytest
 
 import vlmc
 from support.pictures import user
+from support.servers import serving
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
 
@@ -78,3 +80,10 @@ def test_the_hub_commit_is_recorded(zoo):
     assert (source.kind, source.name) == ("hub", "HuggingFaceTB/SmolVLM-256M-Instruct")
     assert re.fullmatch("[0-9a-f]{40}", source.revision)
     assert (zoo.checkpoint("real").parents[1] / "refs" / "main").read_text() == source.revision
+
+
+def test_json_object_gives_a_whole_object(zoo):
+    question = 'Give the capital of France as JSON, like {"capital": "Rome"}.'
+    with serving(zoo.artifact("real")) as server:
+        answer = server.say(question, response_format={"type": "json_object"}, max_tokens=200)
+    assert isinstance(json.loads(answer), dict)
