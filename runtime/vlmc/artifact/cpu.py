@@ -1,10 +1,8 @@
-"""What this machine's CPU and operating system support."""
+"""The instructions that this machine's CPU and operating system support."""
 
-import os
 import platform
 from collections.abc import Iterable
 from functools import cache
-from pathlib import Path
 
 from archspec.cpu import detect
 
@@ -14,6 +12,7 @@ _LLVM_NAMES = {
     "asimd": "neon",
     "asimddp": "dotprod",
     "avx512_vnni": "avx512vnni",
+    "avx_vnni": "avxvnni",
     "bmi1": "bmi",
     "pni": "sse3",
     "sse4_1": "sse4.1",
@@ -39,22 +38,3 @@ def missing(wanted_architecture: str, wanted_features: Iterable[str]) -> list[st
     if wanted_architecture != architecture():
         return [f"the {wanted_architecture} architecture"]
     return [feature for feature in wanted_features if feature not in features()]
-
-
-def default_threads() -> int:
-    """One for each physical core that this process may use, within its cgroup's CPU quota."""
-    if not hasattr(os, "sched_getaffinity"):
-        return os.cpu_count() or 1
-    cores = {
-        _read(f"/sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
-    }
-    quota, _, period = _read("/sys/fs/cgroup/cpu.max").partition(" ")
-    return min(len(cores), -(-int(quota) // int(period))) if quota.isdigit() else len(cores)
-
-
-def _read(path: str) -> str:
-    try:
-        return Path(path).read_text()
-    except OSError:
-        return ""

@@ -14,6 +14,7 @@ from iree._runtime.libs import _runtime as rt
 from numpy.typing import DTypeLike, NDArray
 
 from vlmc.artifact.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES, Tensor
+from vlmc.backend.cores import confining_workers
 from vlmc.backend.device import Signature
 
 _ELEMENTS = {
@@ -53,7 +54,7 @@ class CpuDevice:
     """A `Device` whose buffers are host memory. Calls release the GIL."""
 
     def __init__(self, modules: Iterable[bytes], weights: memoryview, threads: int) -> None:
-        with _flags_lock:
+        with _flags_lock, confining_workers(threads):
             rt.parse_flags(
                 f"--task_topology_group_count={threads}",
                 f"--task_worker_stack_size={WORKER_STACK_BYTES}",

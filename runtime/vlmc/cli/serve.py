@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Option
 
-from vlmc.artifact import cpu
 from vlmc.artifact.reader import open_artifact
+from vlmc.backend import cores
 from vlmc.cli import options
 from vlmc.engine.engine import plan_capacity
 from vlmc.errors import VlmcError
@@ -113,7 +113,7 @@ def _replicated(
         opened.runnable_build()
     if settings.artifact is None or Path(settings.artifact).exists():
         settings = replace(settings, artifact=str(opened.path.absolute()))
-    threads = settings.threads or max(1, cpu.default_threads() // replicas)
+    threads = settings.threads or max(1, cores.default_threads() // replicas)
     with deployed(replace(settings, threads=threads), replicas, address) as handles:
         from vlmc.server.cluster.front import Front
 

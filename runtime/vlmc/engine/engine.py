@@ -9,9 +9,9 @@ from math import prod
 import numpy as np
 
 from vlmc.arrays import Floats
-from vlmc.artifact import cpu
 from vlmc.artifact.manifest import Language
 from vlmc.artifact.reader import Artifact
+from vlmc.backend import cores
 from vlmc.backend.language import LanguageExecutor
 from vlmc.backend.loading import load_build
 from vlmc.engine.image_encoder import FeatureCache, ImageEncoder
@@ -46,9 +46,9 @@ class Engine:
         self.manifest = manifest = artifact.manifest
         language = manifest.language
         self.context, capacity = plan_capacity(language, context, cache_tokens)
-        self.threads = cpu.default_threads() if threads is None else threads
-        if not 1 <= self.threads <= 256:
-            raise VlmcError("threads must be from 1 to 256")
+        self.threads = cores.default_threads() if threads is None else threads
+        if not 1 <= self.threads <= cores.MOST_THREADS:
+            raise VlmcError(f"threads must be from 1 to {cores.MOST_THREADS}")
 
         self._speculates = speculate
         self.build = artifact.runnable_build()

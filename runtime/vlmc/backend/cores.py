@@ -1,0 +1,76 @@
+"""The cores that this process may use, and keeping IREE's workers on them."""
+
+import os
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from math import ceil
+from pathlib import Path, PurePosixPath
+
+MOST_THREADS = 256  # IREE's limit
+_TASKS = Path("/proc/self/task")
+_START_SECONDS = 5
+
+
+def default_threads(root: Path = Path("/")) -> int:
+    """One for each physical core that this process may use, within its CPU quota."""
+    if not hasattr(os, "sched_getaffinity"):  # macOS
+        return os.cpu_count() or 1
+    cores = {
+        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
+        for cpu in os.sched_getaffinity(0)
+    }
+    return min(len(cores), MOST_THREADS, *map(ceil, _quotas(root)))
+
+
+def _quotas(root: Path) -> Iterator[float]:
+    """In CPUs, of this process's cgroups and of their ancestors. Each of them binds it."""
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers and "cpu" not in controllers.split(","):
+            continue
+        # A container sees its own cgroup at the mount's root, whatever the path says.
+        group = PurePosixPath(path.lstrip("/"))
+        for level in (group, *group.parents):
+            if controllers:  # version 1
+                folder = root / "sys/fs/cgroup/cpu" / level
+                quota, period = (
+                    _read(folder / f"cpu.cfs_{part}_us") for part in ("quota", "period")
+                )
+            else:
+                quota, _, period = _read(root / "sys/fs/cgroup" / level / "cpu.max").partition(" ")
+            if quota.isdigit():  # no limit is "max" or -1
+                yield int(quota) / int(period)
+
+
+@contextmanager
+def confining_workers(count: int) -> Iterator[None]:
+    """Gives the `count` workers that start in this block the affinity of the calling thread.
+
+    An IREE worker allows itself every CPU as it starts, and so escapes `taskset` and the like.
+    """
+    if not _TASKS.is_dir():
+        yield
+        return
+    before = set(_TASKS.iterdir())
+    yield
+    # A worker takes its name, resets its affinity and then sleeps. Only then will ours last.
+    deadline = time.monotonic() + _START_SECONDS
+    while True:
+        workers = [task for task in set(_TASKS.iterdir()) - before if _is_idle_worker(task)]
+        if len(workers) >= count or time.monotonic() > deadline:
+            break
+        time.sleep(0.001)
+    for task in workers:
+        os.sched_setaffinity(int(task.name), os.sched_getaffinity(0))
+
+
+def _is_idle_worker(task: Path) -> bool:
+    name, _, state = _read(task / "stat").rpartition(") ")
+    return "(iree-worker" in name and state.startswith("S")
+
+
+def _read(path: Path) -> str:
+    with suppress(OSError):
+        return path.read_text().strip()
+    return ""

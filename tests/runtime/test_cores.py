@@ -1,0 +1,86 @@
+"""How many threads start, where they may run, and that their number changes no result."""
+
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from support.pictures import picture, user
+from vlmc.backend import cores
+from vlmc.prompt.messages import read_messages
+from vlmc_verify import probe
+
+pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="affinity and cgroups are Linux's")
+UNIT = "system.slice/vlmc.service"
+SIBLINGS = {
+    f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list": f"{cpu % 32},{cpu % 32 + 32}"
+    for cpu in range(64)
+}
+
+
+def version_1(folder, quota):
+    return {
+        f"sys/fs/cgroup/cpu/{folder}/cpu.cfs_quota_us": quota,
+        f"sys/fs/cgroup/cpu/{folder}/cpu.cfs_period_us": "100000",
+    }
+
+
+@pytest.mark.parametrize(
+    ("cpus", "cgroup", "files", "expected"),
+    [
+        (64, "0::/", {"sys/fs/cgroup/cpu.max": "max 100000"}, 64),
+        (64, "0::/", SIBLINGS, 32),
+        (64, "0::/", {"sys/fs/cgroup/cpu.max": "250000 100000"}, 3),
+        (64, f"0::/{UNIT}", {f"sys/fs/cgroup/{UNIT}/cpu.max": "200000 100000"}, 2),
+        (
+            64,
+            f"0::/{UNIT}",
+            {f"sys/fs/cgroup/{UNIT}/cpu.max": "800000 100000"}
+            | {"sys/fs/cgroup/system.slice/cpu.max": "50000 100000"},
+            1,
+        ),
+        (64, f"5:cpuset:/\n3:cpu,cpuacct:/{UNIT}\n0::/", version_1(UNIT, "200000"), 2),
+        (64, "3:cpu,cpuacct:/docker/4f2a", version_1(".", "400000"), 4),
+        (64, "3:cpu,cpuacct:/", version_1(".", "-1"), 64),
+        (384, "0::/", {}, 256),
+    ],
+)
+def test_default_threads(tmp_path, monkeypatch, cpus, cgroup, files, expected):
+    for name, text in (files | {"proc/self/cgroup": cgroup}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(f"{text}\n")
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(cpus)))
+    assert cores.default_threads(tmp_path) == expected
+
+
+def test_workers_stay_within_the_affinity_of_their_process(zoo):
+    script = """if True:
+        import os, sys, vlmc
+
+        models = [vlmc.load(sys.argv[1], threads=threads) for threads in (1, 3, 24)]
+        for model in models:
+            model.generate([{"role": "user", "content": "Hi"}], max_tokens=2)
+        masks = [os.sched_getaffinity(int(task)) for task in os.listdir("/proc/self/task")]
+        print(len(masks) > 28, set().union(*masks))
+    """
+    cpu = max(os.sched_getaffinity(0))
+    command = ["taskset", "-c", str(cpu), sys.executable, "-c", script, zoo.artifact("llava")]
+    assert subprocess.check_output(command, text=True) == f"True {{{cpu}}}\n"
+
+
+@pytest.mark.parametrize(("name", "quant"), [("qwen3_5_moe", "q8"), ("llava_next", "f32")])
+def test_any_number_of_threads_gives_the_same_bits(zoo, name, quant):
+    conversation = read_messages([user(picture(300, 170), "Describe the Moon. " * 120)])
+
+    def logits(threads, chunks=None):
+        engine = zoo.engine(name, quant, threads=threads)
+        prompt = engine.prompts.from_chat(conversation)
+        assert len(prompt.tokens) > 512  # three splits of attention
+        probe.encode_images(engine, prompt)
+        return probe.forced_logits(engine, prompt, [5, 6, 7, 8, 9], chunks)
+
+    expected = logits(1)
+    for threads in (2, 5, 33, cores.MOST_THREADS):
+        assert np.array_equal(logits(threads, [250, 3, 4, 30, 225, 2, 1]), expected), threads
