@@ -117,3 +117,16 @@ def test_sampling_draws_from_transformers_distribution(temperature, top_k, top_p
     counts = np.bincount([sampler(logits.copy()) for sampler in samplers], minlength=700)
     assert not counts[expected == 0].any()
     assert np.all(np.abs(counts - draws * expected) <= 5 * np.sqrt(draws * expected) + 2)
+
+
+@pytest.mark.parametrize("top_p", [0.2, 0.9])
+def test_a_nucleus_too_wide_to_sort_is_exact(top_p):
+    logits = np.random.default_rng(0).normal(0, 0.7, 20_000).astype(np.float32)
+    scores = transformers.TopPLogitsWarper(top_p)(None, torch.tensor(logits[None]))
+    expected, draws = scores.softmax(-1)[0].numpy(), 4000
+    sampler = Sampler(SamplingParams(temperature=1, top_p=top_p, seed=0), [])
+    counts = np.bincount([sampler(logits.copy()) for _ in range(draws)], minlength=len(logits))
+    assert np.count_nonzero(expected) > 1024 and not counts[expected == 0].any()
+    for band in np.array_split(np.argsort(-expected)[: np.count_nonzero(expected)], 20):
+        mean = draws * expected[band].sum()
+        assert abs(counts[band].sum() - mean) <= 5 * np.sqrt(mean)

@@ -12,7 +12,8 @@ from vlmc.arrays import Floats
 from vlmc.artifact.manifest import SamplingDefaults
 from vlmc.errors import VlmcError, describe_invalid
 
-_NUCLEUS_CANDIDATES = 256  # a nucleus is nearly always among these, which saves a full sort
+_BLOCK = 512  # weights are summed in blocks, so that no cumulative sum spans a vocabulary
+_LIKELY_SHARE = 1 / 1024  # so at most 1,024 tokens are likely, which are quick to sort
 
 
 class SamplingParams(BaseModel):
@@ -82,19 +83,69 @@ class Sampler:
     def _draw(self, logits: Floats, max_logit: float) -> int:
         top_k, top_p = self._sampling.top_k, self._sampling.top_p
         sharpness = np.float32(1 / max(self._sampling.temperature, 1e-20))
-        tokens = largest(logits, top_k) if top_k else np.arange(len(logits))
-        weights = np.exp(((logits[tokens] if top_k else logits) - max_logit) * sharpness)
-        if top_p < 1:
-            needed = top_p * weights.sum(dtype=np.float64)
-            order = largest(weights, _NUCLEUS_CANDIDATES)
-            if weights[order].sum(dtype=np.float64) < needed:
-                order = largest(weights, len(weights))
-            order = order[: np.searchsorted(weights[order].cumsum(dtype=np.float64), needed) + 1]
-            tokens, weights = tokens[order], weights[order]
+        if top_k:
+            tokens = largest(logits, top_k)
+            weights = np.exp((logits[tokens] - max_logit) * sharpness)
+            return int(tokens[self._draw_sorted(weights, top_p * weights.sum(dtype=np.float64))])
+
+        logits -= max_logit
+        logits *= sharpness
+        weights = np.exp(logits, out=logits)
+        sums = _block_sums(weights)
+        if top_p == 1:
+            return self._draw_any(weights, sums)
+        nucleus_mass = max(top_p * sums.sum(), 0.5)  # the best token, of weight 1, is always in
+        likely = np.flatnonzero(weights >= np.float32(sums.sum() * _LIKELY_SHARE))
+        if weights[likely].sum(dtype=np.float64) < nucleus_mass:
+            return self._draw_by_rejection(weights, sums, nucleus_mass)
+        tokens = likely[np.argsort(-weights[likely], kind="stable")]
+        return int(tokens[self._draw_sorted(weights[tokens], nucleus_mass)])
+
+    def _draw_sorted(self, weights: Floats, nucleus_mass: float) -> int:
+        """From the fewest of these falling weights that reach the mass."""
         cumulative = weights.cumsum(dtype=np.float64)
-        return int(
-            tokens[np.searchsorted(cumulative, self._random.random() * cumulative[-1], "right")]
-        )
+        return self._pick(cumulative[: np.searchsorted(cumulative, nucleus_mass) + 1])[0]
+
+    def _draw_any(self, weights: Floats, sums: NDArray[np.float64]) -> int:
+        block, share = self._pick(sums.cumsum())
+        within = weights[block * _BLOCK : (block + 1) * _BLOCK].cumsum(dtype=np.float64)
+        return block * _BLOCK + _locate(within, share)[0]
+
+    def _draw_by_rejection(
+        self, weights: Floats, sums: NDArray[np.float64], nucleus_mass: float
+    ) -> int:
+        """A large nucleus, without sorting it.
+
+        A token is in the nucleus if the tokens that rank above it fall short of the mass. If it is
+        not, neither is any below it, so the next draw is from those above.
+        """
+        while True:
+            token = self._draw_any(weights, sums)
+            weight = weights[token]
+            above = np.concatenate([weights[:token] >= weight, weights[token:] > weight])
+            # The same as summing those above, in passes that NumPy runs several times faster.
+            excess = sums.sum() - _block_sums(np.minimum(weights, weight)).sum()
+            if excess + float(weight) * np.count_nonzero(above) < nucleus_mass:
+                return token
+            weights *= above
+            sums = _block_sums(weights)
+
+    def _pick(self, cumulative: NDArray[np.float64]) -> tuple[int, float]:
+        return _locate(cumulative, self._random.random())
+
+
+def _locate(cumulative: NDArray[np.float64], share: float) -> tuple[int, float]:
+    """The item in which this share of the total ends, and the share of that item that it takes."""
+    target = min(share * cumulative[-1], np.nextafter(cumulative[-1], 0))
+    index = int(np.searchsorted(cumulative, target, "right"))
+    start = cumulative[index - 1] if index else 0
+    return index, float((target - start) / (cumulative[index] - start))
+
+
+def _block_sums(weights: Floats) -> NDArray[np.float64]:
+    whole = len(weights) - len(weights) % _BLOCK
+    sums = np.einsum("ij->i", weights[:whole].reshape(-1, _BLOCK))  # faster than `sum`
+    return np.append(sums, weights[whole:].sum()).astype(np.float64)
 
 
 def largest(values: Floats, count: int) -> NDArray[np.int64]:
@@ -102,7 +153,10 @@ def largest(values: Floats, count: int) -> NDArray[np.int64]:
     count = min(count, len(values))
     if count == 0:
         return np.empty(0, np.int64)
-    candidates = np.flatnonzero(values >= np.partition(values, -count)[-count])
+    # Any `count` values give a floor, and the largest of the blocks give a high one cheaply.
+    maxima = np.maximum.reduceat(values, np.arange(0, len(values), _BLOCK))
+    floor = np.partition(maxima if count <= len(maxima) else values, -count)[-count]
+    candidates = np.flatnonzero(values >= floor)
     return candidates[np.argsort(-values[candidates], kind="stable")[:count]]
 
 
