@@ -41,7 +41,7 @@ class _Traced:
 
     @property
     def matrix_formats(self) -> dict[str, str]:
-        return {name: p.layout.format for name, p in self.parameters.items() if p.layout}
+        return {name: p.layout.format.name for name, p in self.parameters.items() if p.layout}
 
 
 def compile_model(

@@ -16,7 +16,8 @@ State = tuple[Array, Array]  # a layer's two pools
 class Rows(NamedTuple):
     """A flat batch. Rows from `live` on are padding: they may hold anything and change nothing.
 
-    The rows of one sequence are adjacent, with consecutive cache indices.
+    The rows of one sequence are adjacent, with consecutive cache indices. Sequences are numbered
+    from 0 in the order of their rows.
     """
 
     live: Array  # [1]

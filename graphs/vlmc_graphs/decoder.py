@@ -19,6 +19,9 @@ class Wanted(NamedTuple):
     wanted_live: Array  # [1]
     wanted_rows: Array
 
+    def pick(self, x: Array) -> Array:
+        return x.at[self.wanted_rows].get(mode="clip")
+
 
 @dataclass(frozen=True)
 class Layer:
@@ -54,12 +57,15 @@ class Decoder:
         starts = range(0, embeddings.shape[1], self.width)
         x, *deepstack = (embeddings[:, start : start + self.width] for start in starts)
         rotation = self.rope(rows.position)
-        new_states = []
+        new_states, live = [], rows.live
         for depth, (layer, state) in enumerate(zip(self.layers, states, strict=True)):
             x, state = layer.mixer(x, rows, rotation, state)
-            x = layer.feed_forward(x, rows.live)
+            new_states.append(state)
+            if depth == len(self.layers) - 1:
+                # Nothing looks across rows after this, so only those that ask for logits go on.
+                x, *deepstack = (wanted.pick(part) for part in (x, *deepstack))
+                live = wanted.wanted_live
+            x = layer.feed_forward(x, live)
             if depth < len(deepstack):
                 x = x + deepstack[depth]
-            new_states.append(state)
-        x = x.at[wanted.wanted_rows].get(mode="clip")
-        return ops.linear(x, wanted.wanted_live, self.head, norm=self.norm), new_states
+        return ops.linear(x, live, self.head, norm=self.norm), new_states

@@ -26,7 +26,6 @@ class Stage(NamedTuple):
     name: str
     inputs: Sequence[str]
     run: Callable[[Named], Named]
-    int8_activations: bool = False
 
 
 @dataclass(frozen=True)
@@ -85,7 +84,7 @@ class Tower:
         stages = [Stage("embed", ["live", "patches", *taps, *coordinates], self._embed)]
         for depth, block in enumerate(self.blocks):
             inputs = [*rows, *rotation, *(["windows"] if block.windowed else [])]
-            stages.append(Stage(f"block{depth}", inputs, block, int8_activations=True))
+            stages.append(Stage(f"block{depth}", inputs, block))
             if depth in self.deepstack:
                 name = f"deepstack{depth}"
                 stages.append(Stage(name, rows, partial(self.deepstack[depth], name)))

@@ -38,14 +38,14 @@ X, LIVE, Y = np.zeros((8, 64), np.float32), np.ones(1, np.int32), result("f32", 
 )
 def test_a_wrong_operand_is_refused_where_the_kernel_is_called(operands, named):
     with pytest.raises(TypeError, match=named):
-        Calls().dispatch(PrepareRows(RowLayout(64)), **operands)
+        Calls().dispatch(PrepareRows(RowLayout(64)), 8, **operands)
 
 
 def test_the_order_of_the_keywords_does_not_matter():
     kernel = PrepareRows(RowLayout(64))
     functions = [
-        lambda live, x: Calls().dispatch(kernel, live=live, x=x, y=Y),
-        lambda live, x: Calls().dispatch(kernel, y=Y, x=x, live=live),
+        lambda live, x: Calls().dispatch(kernel, 8, live=live, x=x, y=Y),
+        lambda live, x: Calls().dispatch(kernel, 8, y=Y, x=x, live=live),
     ]
     first, second = (jax.jit(function).lower(LIVE, X).as_text() for function in functions)
     assert first == second

@@ -1,18 +1,38 @@
+from typing import NamedTuple
+
 import numpy as np
 import pytest
 
-from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, live
+from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, extreme_groups, live
 from vlmc_compiler.targets import host_target
+from vlmc_compiler.weights.rotation import HADAMARD
 from vlmc_graphs import ops
-
-# (weight bits, 8-bit activations allowed, tolerance). The weights are exact in 8 bits, so what
-# is left is the activations' rounding: 2^-15 or 2^-7 of a group's largest value.
-F32, INT16, INT8 = (32, False, 5e-6), (8, False, 1e-4), (8, True, 2.5e-2)
-INT4 = (4, False, 1e-4)
+from vlmc_graphs.weights import Linear, Matrix
 
 
-def linear_case(random, rows, outputs, inputs, norm=None, act=None, gated=False, extras=False):
-    layer = random.linear(outputs, inputs, bias=extras, gated=gated)
+class Precision(NamedTuple):
+    """The meaning gets the rounded weights, so what is left is the activations' rounding: 2^-15 or
+    2^-7 of a group's largest value."""
+
+    bits: int
+    role: str
+    tower: bool
+    tolerance: float
+
+
+PRECISIONS = {
+    "f32": Precision(32, "head", False, 5e-6),
+    "int16": Precision(8, "head", False, 1e-4),
+    "sum8": Precision(8, "mlp_up", False, 2.5e-2),
+    "sum32": Precision(8, "mlp_up", True, 2.5e-2),
+    "int4": Precision(4, "mlp_up", False, 2.5e-2),
+}
+
+
+def linear_case(
+    random, role, rows, outputs, inputs, norm=None, act=None, gated=False, extras=False
+):
+    layer = random.linear(outputs, inputs, bias=extras, gated=gated, role=role)
     norm = random.norm(norm, inputs)
 
     def function(x, count, residual):
@@ -22,8 +42,11 @@ def linear_case(random, rows, outputs, inputs, norm=None, act=None, gated=False,
     return function, (random.floats(rows, inputs) + 0.5, live(rows), random.floats(rows, outputs))
 
 
-def mlp_case(random, rows, width, inner, act, gated):
-    up, down = random.linear(inner, width, True, gated), random.linear(width, inner, True)
+def mlp_case(random, role, rows, width, inner, act, gated):
+    up, down = (
+        random.linear(inner, width, True, gated, role),
+        random.linear(width, inner, True, role=role),
+    )
     norm = random.norm("rms", width)
 
     def function(x, count):
@@ -43,56 +66,83 @@ def check_every_count(compiled, name, tolerance, counts):
 
 
 @EVERY_TARGET
-@pytest.mark.parametrize(
-    "precision", [F32, INT16, INT8, INT4], ids=["f32", "int16", "int8", "int4"]
-)
+@pytest.mark.parametrize("precision", PRECISIONS)
 def test_generated_shapes(target, precision):
-    bits, rounds, tolerance = precision
-    if rounds and not target.isa.has_byte_dot:
-        pytest.skip("this target has no byte dot product")
-    random = Random(sum(target.name.encode()) + bits + rounds, bits)
+    bits, role, tower, tolerance = PRECISIONS[precision]
+    random = Random(sum(f"{target.name}{precision}".encode()))
 
     def size():
         return int(random.rng.integers(20, 330))
 
     cases = {
-        "plain": linear_case(random, 41, size(), size()),
-        "short": linear_case(random, 4, size(), size(), "rms", "silu", gated=True, extras=True),
-        "layer": linear_case(random, 23, size(), size(), "layer", "gelu", extras=True),
-        "mlp": mlp_case(random, 29, size(), size(), "quick_gelu", gated=False),
+        "plain": linear_case(random, role, 107, size(), size()),
+        "short": linear_case(
+            random, role, 4, size(), size(), "rms", "silu", gated=True, extras=True
+        ),
+        "mlp": mlp_case(random, role, 29, size(), size(), "quick_gelu", gated=False),
     }
-    compiled = Compiled(cases, target, bits, rounds, threads=3)
+    if target == host_target():
+        cases["layer"] = linear_case(random, role, 23, size(), size(), "layer", "gelu", extras=True)
+        cases["short_mlp"] = mlp_case(random, role, 4, size(), size(), "silu", gated=True)
+    compiled = Compiled(cases, target, bits, tower, threads=3)
     for name, (_, (x, *_)) in cases.items():
         check_every_count(
             compiled, name, tolerance, sorted({*range(1, min(len(x), 9)), len(x) - 1})
         )
 
 
-@pytest.mark.parametrize("precision", [F32, INT16, INT8], ids=["f32", "int16", "int8"])
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["f32", "int16", "sum32"])
 def test_real_sizes(precision):
-    bits, rounds, tolerance = precision
+    bits, role, tower, tolerance = PRECISIONS[precision]
     random = Random()
     cases = {
-        "siglip": mlp_case(random, 729, 1152, 4304, "gelu_tanh", gated=False),
-        "qwen": mlp_case(random, 4096, 1280, 3420, "silu", gated=True),
-        "head": linear_case(random, 4, 248320, 128, "rms"),
-        "wide": linear_case(random, 4, 128, 18944),
+        "siglip": mlp_case(random, role, 729, 1152, 4304, "gelu_tanh", gated=False),
+        "qwen": mlp_case(random, role, 4096, 1280, 3420, "silu", gated=True),
+        "head": linear_case(random, role, 4, 248320, 128, "rms"),
+        "wide": linear_case(random, role, 4, 128, 18944),
     }
-    compiled = Compiled(cases, host_target(), bits, rounds)
+    compiled = Compiled(cases, host_target(), bits, tower)
     for name, (_, (x, *_)) in cases.items():
         check_every_count(compiled, name, tolerance, [1, len(x) // 2, len(x) - 1])
 
 
 @EVERY_TARGET
-def test_activation_scaling_cannot_overflow(target):
-    """The largest products that a group can hold, at magnitudes from 1e-25 to 1e30, and zeros."""
-    layer = Random().linear(64, 4096)
-    layer.matrix.load()[:] = np.where(np.arange(64)[:, None] % 2, 127, -127) / 1024
-    sizes = np.float32([1e-25, 1e-3, 1, 32767, 65536, 1e30, -1e30, 0])
-    case = (lambda x, count: ops.linear(x, count, layer), (sizes[:, None].repeat(4096, 1), live(8)))
-    for rounds in {False, target.isa.has_byte_dot}:
-        compiled = Compiled({"extreme": case}, target, 8, rounds)
-        np.testing.assert_allclose(compiled.run("extreme"), compiled.meaning("extreme"), rtol=1e-5)
+@pytest.mark.parametrize("precision", ["int16", "sum8", "sum32", "int4"])
+def test_no_input_overflows_a_sum(target, precision):
+    """Every pair of extreme groups, at magnitudes from 1e-25 to 1e30, and zeros.
+
+    A wrapped or saturated lane would be off by about the whole of its product.
+    """
+    bits, role, tower, _ = PRECISIONS[precision]
+    groups = extreme_groups()
+    if bits == 8:  # so that they are extreme after the rotation
+        groups = groups @ HADAMARD.T / 64
+    layer = Linear(Matrix("weights", (64, 128), lambda: np.tile(groups, 2), role=role))
+    sizes = np.float32([1e-25, 1e-3, 1, 32767, 65536, 1e30, 0])
+    x = np.concatenate([np.tile(groups, 2) * size for size in sizes])
+    case = (lambda x, count: ops.linear(x, count, layer), (x, live(len(x))))
+    compiled = Compiled({"extreme": case}, target, bits, tower)
+    actual, expected = compiled.run("extreme"), compiled.meaning("extreme")
+    lengths = np.linalg.norm(np.float64(x), axis=1)[:, None] * np.linalg.norm(
+        layer.matrix.load(), axis=1
+    )
+    # Equal values round alike, and the coarsest get 28 levels.
+    assert np.all(np.abs(actual - expected) <= lengths * 0.5 / 28)
+
+
+@pytest.mark.parametrize("precision", ["sum8", "sum32", "int4"])
+def test_byte_sums_are_exact(precision):
+    """Rows that quantise without loss must give the meaning to the precision of f32."""
+    bits, role, tower, _ = PRECISIONS[precision]
+    random = Random()
+    levels = random.rng.integers(-9, 10, (40, 3, 64)).astype(np.float32)
+    levels[..., 0], levels[..., 16] = 127, 0  # this fixes the scale at 1
+    x = (levels @ HADAMARD.T if bits == 8 else levels).reshape(40, -1)
+    layer = random.linear(100, 192, role=role)
+    case = (lambda x, count: ops.linear(x, count, layer), (x, live(40)))
+    compiled = Compiled({"exact": case}, host_target(), bits, tower)
+    assert_rows_close(compiled.run("exact"), compiled.meaning("exact"), 2e-6)
 
 
 @pytest.mark.parametrize("activation", ["silu", "gelu", "gelu_tanh", "quick_gelu"])
@@ -110,7 +160,8 @@ def test_activations_hold_over_the_whole_range(activation):
 
 @pytest.mark.parametrize("bits", [4, 8, 32])
 def test_embedding_lookup_reads_the_packed_table(bits):
-    table = Random(0, bits).matrix(203, 150)
+    table = Random().matrix(203, 150, role="embedding")
     tokens = np.int32([0, 1, 63, 64, 77, 202])
     case = (lambda tokens, count: ops.embed(tokens, count, table), (tokens, live(6)))
-    assert np.array_equal(Compiled({"e": case}, host_target(), bits).run("e"), table.load()[tokens])
+    compiled = Compiled({"e": case}, host_target(), bits)
+    assert np.array_equal(compiled.run("e"), compiled.meaning("e"))

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
+import scipy.linalg
 
-from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, live
+from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, extreme_groups, live
 from vlmc_compiler.targets import host_target
 from vlmc_graphs import ops, rope
 from vlmc_graphs.batch import PAGE_ROWS, DeltaHeads, Heads, Rotation, Rows
@@ -85,6 +86,26 @@ def test_paged_attention_at_the_default_context():
         check_stateful(compiled, name, 2e-5, 1e-6)
 
 
+def test_attention_gives_the_same_bits_however_it_is_split():
+    """Decoding deals the splits to workers and prefill walks them, on any number of threads."""
+    random, heads = Random(), Heads(8, 2, 64)
+    function, (x, rows, turn, state) = paged_case(
+        random, 8, [(9000, 3)], heads, 32, np.float16, 150
+    )
+    few_rows = rows._replace(
+        sequence=rows.sequence[:4], cache_index=rows.cache_index[:4], position=rows.position[:4]
+    )
+    cases = {
+        "prefill": (function, (x, rows, turn, state)),
+        "decode": (function, (x[:4], few_rows, Rotation(turn.cos[:4], turn.sin[:4]), state)),
+    }
+    results = []
+    for threads in (1, 2, 7, 64):
+        compiled = Compiled(cases, host_target(), threads=threads)
+        results += [compiled.run(name)[0][:3] for name in cases]
+    assert all(np.array_equal(result, results[0]) for result in results)
+
+
 def segment_case(random, rows, heads, pairs, bounds=None):
     segments = np.zeros((rows, 2), np.int32)
     for start, stop in zip(bounds or (), (bounds or ())[1:], strict=False):
@@ -102,28 +123,47 @@ def segment_case(random, rows, heads, pairs, bounds=None):
 
 
 @EVERY_TARGET
-@pytest.mark.parametrize(("bits", "rounds", "tolerance"), [(32, False, 1e-5), (8, True, 3e-3)])
-def test_segment_attention(target, bits, rounds, tolerance):
+@pytest.mark.parametrize("bits", [32, 8])
+def test_segment_attention(target, bits):
     random = Random()
     cases = {
         "siglip": segment_case(random, 729, Heads(2, 2, 72), 0),
         "windows": segment_case(random, 256, Heads(3, 3, 80), 40, [0, 64, 80, 84, 148, 149, 213]),
     }
-    compiled = Compiled(cases, target, bits, rounds, threads=3)
+    compiled = Compiled(cases, target, bits, threads=3)
     for name, (_, (_, [count], *_)) in cases.items():
-        assert_rows_close(compiled.run(name)[:count], compiled.meaning(name)[:count], tolerance)
+        actual, expected = compiled.run(name)[:count], compiled.meaning(name)[:count]
+        if bits == 32 or not target.isa.byte_dot:
+            assert_rows_close(actual, expected, 1e-5)
+        else:
+            # Scores here spread by 2.25 and are rounded to 1.4% of that; the next test is exact.
+            assert_rows_close(actual, expected, 0.1)
+            assert_rows_close(actual.ravel(), expected.ravel(), 0.035)
 
 
-def test_int16_attention_neither_overflows_nor_loses_faint_pages():
-    function, (x, *rest) = segment_case(Random(), 4096, Heads(1, 1, 64), 0)
-    largest = np.full_like(x, 1e3)  # every product and every weight is at its limit
-    sink = np.zeros_like(x)  # one key scores 10 above the others, which together hold a sixth
-    sink[:, :64], sink[0, 64:128], sink[64:, 128:] = 1, 1.25, 1
-    compiled = Compiled({"f": (function, (x, *rest))}, host_target(), 8, True)
-    for given in (largest, -largest, sink):
+@EVERY_TARGET
+def test_int8_attention_neither_overflows_nor_loses_faint_pages(target):
+    """Equal values round alike, so these inputs lose next to nothing but their scale's rounding."""
+    function, (x, *rest) = segment_case(Random(), 1024, Heads(1, 1, 64), 0)
+    largest = np.full_like(x, 1e3)  # every probability and every value is at its limit
+    sink = np.zeros_like(x)  # one page scores 7 above the others, which together hold 1.4%
+    sink[:, 0], sink[:64, 64], sink[64:, 128:] = 8, 7, 1
+    compiled = Compiled({"f": (function, (x, *rest))}, target, 8)
+    for given in (largest, -largest):
         assert_rows_close(
-            compiled.run("f", given, *rest), compiled.meaning("f", given, *rest), 1e-3
+            compiled.run("f", given, *rest), compiled.meaning("f", given, *rest), 0.025
         )
+    assert_rows_close(compiled.run("f", sink, *rest), compiled.meaning("f", sink, *rest), 0.15)
+
+    # Each query meets itself as a key, at the longest that a lane allows, and its negative. A
+    # wrapped or saturated score would pick the wrong value.
+    groups = extreme_groups()
+    natural = groups.reshape(-1, 4, 16).swapaxes(1, 2).reshape(-1, 4, 16)
+    keys = (natural @ scipy.linalg.hadamard(16)).reshape(-1, 64)
+    keys *= 200 / np.linalg.norm(keys, axis=1, keepdims=True)
+    given = np.zeros_like(x)
+    given[:64] = np.hstack([keys, keys, np.eye(64)])
+    assert_rows_close(compiled.run("f", given, live(64), *rest[1:])[:64], np.eye(64), 0.02)
 
 
 def test_attention_drops_no_row_of_a_large_image():
@@ -167,9 +207,9 @@ def test_gated_delta(target):
         check_stateful(compiled, name, 2e-5, 1e-4)
 
 
-def experts_case(random, rows, count, experts, chosen, width, inner):
-    up = random.matrix(experts, 2 * inner, width, gated=True)
-    down = random.matrix(experts, width, inner)
+def experts_case(random, rows, count, experts, chosen, width, inner, role="head"):
+    up = random.matrix(experts, 2 * inner, width, gated=True, role=role)
+    down = random.matrix(experts, width, inner, role=role)
 
     def function(x, count, scores, shared):
         return ops.experts(x, count, scores, chosen, up, "silu", down, shared=shared, residual=x)
@@ -189,6 +229,14 @@ def test_experts(target, bits, tolerance):
     compiled = Compiled(cases, target, bits, threads=3)
     for name, (_, (_, [count], *_)) in cases.items():
         assert_rows_close(compiled.run(name)[:count], compiled.meaning(name)[:count], tolerance)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_experts_on_bytes(bits):
+    """What is left is the rounding of activations to 8 bits, twice."""
+    case = experts_case(Random(), 64, 53, 7, 3, 100, 70, role="mlp_up")
+    compiled = Compiled({"bytes": case}, host_target(), bits, threads=3)
+    assert_rows_close(compiled.run("bytes")[:53], compiled.meaning("bytes")[:53], 2.5e-2)
 
 
 def test_a_step_reads_only_the_chosen_experts():

@@ -22,6 +22,8 @@ DEEP = QWEN3_5.changed(
     text_config={"num_hidden_layers": 12}
     | {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3}
 )
+# Wide enough for its products to run on bytes, as those of published models do.
+WIDE = DEEP.changed(text_config={"hidden_size": 640, "intermediate_size": 700})
 
 
 @pytest.fixture
@@ -63,20 +65,21 @@ def test_random_weights(scratch, name, verified):
 
 
 @pytest.mark.parametrize(
-    "spec",
+    ("spec", "byte_products"),
     [
-        pytest.param(DEEP, id="narrow", marks=pytest.mark.slow),
-        pytest.param(REAL_SIZES["qwen3.5"], id="0.8B", marks=pytest.mark.large),
+        pytest.param(DEEP, False, id="narrow", marks=pytest.mark.slow),
+        pytest.param(WIDE, True, id="wide", marks=pytest.mark.slow),
+        pytest.param(REAL_SIZES["qwen3.5"], True, id="0.8B", marks=pytest.mark.large),
     ],
 )
-def test_a_deep_deltanet_loses_no_more_than_rounding_explains(zoo, scratch, spec):
+def test_a_deep_deltanet_loses_no_more_than_rounding_explains(zoo, scratch, spec, byte_products):
     """Random DeltaNets magnify any rounding, so no fixed bar can tell it from a fault."""
     folder, messages = write_checkpoint(scratch / "model", spec), [user("Describe the Moon. " * 9)]
     artifact = compile_model(str(folder), scratch / "artifact", module_cache=zoo.modules)
     reference = Reference(folder)
     outcomes = compare(Engine(Artifact(artifact)), reference, messages)
     ours = outcomes["logits"].figures["relative_error"]
-    yardstick = error_of_rounding(reference, messages)
+    yardstick = error_of_rounding(reference, messages, byte_products)
     print(f"logit error {ours:.3f}; transformers with the same rounding {yardstick:.3f}")
     assert ours <= 1.25 * yardstick
     assert outcomes["chunked prefill"].passed

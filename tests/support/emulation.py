@@ -1,14 +1,16 @@
-"""Runs aarch64 modules under qemu-user, with the Arm build of IREE's runtime that make fetches."""
+"""Runs what this CPU cannot: Arm under qemu-user, and VNNI through other instructions."""
 
 import shutil
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from vlmc.artifact.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
+from vlmc_compiler.targets import host_target
 
 _RUNNER = Path(sys.prefix, "aarch64", "iree", "_runtime_libs", "iree-run-module")
 _LIBRARIES = Path("/usr/aarch64-linux-gnu")
@@ -16,6 +18,24 @@ _LIBRARIES = Path("/usr/aarch64-linux-gnu")
 
 def can_emulate():
     return bool(shutil.which("qemu-aarch64")) and _RUNNER.exists() and _LIBRARIES.exists()
+
+
+def without_vnni(target):
+    """A VNNI target's own tiles and layouts, with its two dot products made of pmaddwd."""
+    host = host_target()
+
+    class SpelledOut(type(target.isa)):
+        def dot_pairs(self, total, a, b):
+            return host.isa.dot_pairs(total, a, b)
+
+        def dot_bytes(self, total, weights, signed):
+            for shift in (0, 8):
+                low, high = ((word.bits_as("i16") >> shift) & 0xFF for word in (weights, signed))
+                extended = (high ^ 0x80) - 0x80
+                total = self.dot_pairs(total, low.bits_as("i32"), extended.bits_as("i32"))
+            return total
+
+    return replace(target, features=host.features, isa=SpelledOut(), needs_self_test=False)
 
 
 class EmulatedDevice:

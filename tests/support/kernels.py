@@ -5,12 +5,14 @@ import os
 import tempfile
 from functools import partial
 from pathlib import Path
+from unittest import mock
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from support.emulation import EmulatedDevice, can_emulate
+from support.emulation import EmulatedDevice, can_emulate, without_vnni
 from vlmc.artifact import cpu
 from vlmc.artifact.manifest import Tensor
 from vlmc.backend.cpu_device import CpuDevice, zero_pages
@@ -19,29 +21,38 @@ from vlmc_compiler.codegen.iree import compile_cached
 from vlmc_compiler.codegen.linking import link
 from vlmc_compiler.targets import TARGETS, runnable_targets
 from vlmc_compiler.weights.file import write_weights
+from vlmc_compiler.weights.quantize import quantize
 from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_compiler.weights.rotation import HADAMARD
+from vlmc_graphs import ops
 from vlmc_graphs.lowering import lowered_by
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
 
-_NATIVE = runnable_targets()
-_FOREIGN = [t for t in TARGETS.values() if t.architecture == "aarch64" and t not in _NATIVE]
-_NEEDS_QEMU = pytest.mark.skipif(not can_emulate(), reason="no qemu-aarch64 or Arm runtime")
-EVERY_TARGET = pytest.mark.parametrize(
-    "target",
-    [
-        *_NATIVE,
-        *(pytest.param(target, marks=[_NEEDS_QEMU, pytest.mark.slow]) for target in _FOREIGN),
-    ],
-    ids=lambda target: target.name,
-)
-
-
 _QUANTS = {32: "f32", 8: "q8", 4: "q4"}
+_NATIVE = runnable_targets()
+_NEEDS_QEMU = pytest.mark.skipif(not can_emulate(), reason="no qemu-aarch64 or Arm runtime")
+
+
+def _stand_in(target):
+    """The target itself, under qemu if need be, or else its kernels with VNNI spelled out."""
+    if target == _NATIVE[0]:
+        return pytest.param(target, id=target.name)
+    marks = [pytest.mark.slow]
+    if target not in _NATIVE:
+        if target.architecture == "aarch64":
+            marks.append(_NEEDS_QEMU)
+        elif target.isa.byte_dot == "unsigned" and cpu.architecture() == "x86_64":
+            target = without_vnni(target)
+        else:
+            marks.append(pytest.mark.skip(reason="this machine cannot run it"))
+    return pytest.param(target, marks=marks, id=target.name)
+
+
+EVERY_TARGET = pytest.mark.parametrize("target", [*map(_stand_in, TARGETS.values())])
 
 
 class Random:
-    def __init__(self, seed=0, bits=8):
-        self.extreme = 127 if bits > 4 else -8
+    def __init__(self, seed=0):
         self.rng = np.random.default_rng(seed)
         self.names = (f"w{i}" for i in itertools.count())
 
@@ -52,20 +63,16 @@ class Random:
         values = self.floats(*shape, scale=scale) + around
         return Weight(next(self.names), shape, lambda: values)
 
-    def matrix(self, *shape, gated=False):
-        """Values that its bits hold exactly, so that a kernel can be held to a tight bound."""
-        levels = self.rng.integers(1 - abs(self.extreme), abs(self.extreme), shape).astype(
-            np.float32
-        )
-        levels[..., ::64] = self.extreme
+    def matrix(self, *shape, gated=False, role="head"):
+        """The default role takes 16-bit activations, so that a kernel is held to a tight bound."""
         scales = 2.0 ** self.rng.integers(-2, 1, (*shape[:-1], -(-shape[-1] // 64)))
-        unit = 2.0 ** round(np.log2(shape[-1] ** -0.5 * 3 / abs(self.extreme)))
-        values = (levels * scales.repeat(64, -1)[..., : shape[-1]] * unit).astype(np.float32)
-        return Matrix(next(self.names), shape, lambda: values, gated=gated, role="mlp_up")
+        values = self.floats(*shape, scale=2 * shape[-1] ** -0.5)
+        values *= scales.repeat(64, -1)[..., : shape[-1]]
+        return Matrix(next(self.names), shape, lambda: values, gated=gated, role=role)
 
-    def linear(self, outputs, inputs, bias=False, gated=False):
+    def linear(self, outputs, inputs, bias=False, gated=False, role="head"):
         outputs *= 2 if gated else 1
-        matrix = self.matrix(outputs, inputs, gated=gated)
+        matrix = self.matrix(outputs, inputs, gated=gated, role=role)
         return Linear(matrix, self.weight(outputs) if bias else None)
 
     def norm(self, kind, width):
@@ -79,16 +86,16 @@ class Compiled:
     With `takes_calls`, a function gets a `Calls` before its arguments, to dispatch kernels with.
     """
 
-    def __init__(
-        self, cases, target, bits=32, int8_activations=False, threads=2, takes_calls=False
-    ):
+    def __init__(self, cases, target, bits=32, tower=False, threads=2, takes_calls=False):
         self.cases, calls, functions, self.results = cases, Calls(), {}, {}
-        with lowered_by(target.lowering(QuantRecipe(_QUANTS[bits]), calls, int8_activations)):
+        recipe = QuantRecipe(_QUANTS[bits], is_tower=tower, small_matrix=0)
+        with lowered_by(target.lowering(recipe, calls)):
             for name, (function, arguments) in cases.items():
                 bound = partial(function, calls) if takes_calls else partial(function)
                 fresh = jax.jit(bound, keep_unused=True)
                 lowered = fresh.lower(*arguments)
                 functions[name], self.results[name] = lowered.as_text(), lowered.out_info
+        self.parameters = calls.parameters
         self.module = compiled_module(link("test", functions, calls), target)
         with tempfile.NamedTemporaryFile() as weights:
             write_weights(Path(weights.name), calls.parameters)
@@ -110,9 +117,44 @@ class Compiled:
         return buffers
 
     def meaning(self, name, *arguments):
+        """On the weights as they were rounded, so that only the kernel is judged."""
         function, example = self.cases[name]
-        result = jax.jit(lambda *args: function(*args))(*(arguments or example))
+
+        def stored(weight):
+            layout = self.parameters[weight.name].layout
+            return jnp.asarray(
+                dequantized(weight.load(), layout.format) if layout else weight.load()
+            )
+
+        with mock.patch.object(ops, "value", stored):
+            result = jax.jit(partial(function))(*(arguments or example))
         return jax.tree.map(np.asarray, result)
+
+
+def extreme_groups():
+    """Groups of which each is the worst partner for itself and for its negative.
+
+    They have 1 to 64 equal values, in the places that share a pair, a lane or a span.
+    """
+    inputs = np.arange(64)
+    quad, byte = inputs % 16, inputs // 16
+    masks = [
+        (quad >= first) & (quad < first + quads) & np.isin(byte, bytes_)
+        for first, quads in [(0, 1), (0, 2), (0, 3), (0, 4), (0, 8), (8, 8), (7, 2), (0, 16)]
+        for bytes_ in [(0,), (0, 1), (2, 3), (0, 1, 2, 3)]
+    ]
+    return np.float32([*masks, *np.negative(np.float32(masks))])
+
+
+def dequantized(values, format):
+    if format.bits == 32:
+        return values
+    inputs = values.shape[-1]
+    padded = np.pad(values.reshape(-1, inputs), [(0, 0), (0, -inputs % 64)])
+    levels, scales = quantize(padded.reshape(-1, 64), format)
+    groups = levels * scales[:, None]
+    groups = groups @ HADAMARD.T if format.rotated else groups
+    return groups.reshape(padded.shape)[:, :inputs].reshape(values.shape)
 
 
 def compiled_module(source, target):

@@ -1,26 +1,34 @@
 """What rounding alone does to transformers: a yardstick that shares no code with the compiler."""
 
+import scipy.linalg
 import torch
 
 GROUP = 64
+_ROTATION = torch.tensor(scipy.linalg.hadamard(GROUP) / 8, dtype=torch.float32)
 
 
-def rounded(x, top=127):
-    """To `top` levels on each side of zero, in groups along the last axis."""
+def rounded(x, rotated=False):
+    """To 127 levels on each side of zero, in groups along the last axis."""
     groups = torch.nn.functional.pad(x, (0, -x.shape[-1] % GROUP)).unflatten(-1, (-1, GROUP))
-    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20) / top
-    return ((groups / scales).round() * scales).flatten(-2)[..., : x.shape[-1]]
+    groups = groups @ _ROTATION if rotated else groups
+    scales = groups.abs().amax(-1, keepdim=True).clamp(min=1e-20) / 127
+    groups = (groups / scales).round() * scales
+    groups = groups @ _ROTATION if rotated else groups
+    return groups.flatten(-2)[..., : x.shape[-1]]
 
 
-def error_of_rounding(reference, messages, tokens=32):
+def error_of_rounding(reference, messages, byte_products, tokens=32):
     """The logit error, as `verify` defines it, once the reference's matrices are rounded.
 
-    It leaves the reference rounded.
+    With `byte_products` their inputs are rounded too, and both in rotated groups. It leaves the
+    reference rounded.
     """
     expected = reference.run(messages, [], {}, tokens)
     for module in reference.model.modules():
         if isinstance(module, torch.nn.Linear):
-            module.weight.data = rounded(module.weight.data)
+            module.weight.data = rounded(module.weight.data, byte_products)
+            if byte_products:
+                module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0], True))
     ids = torch.tensor([[*expected.tokens, *expected.answer[:-1]]])
     with torch.no_grad():
         logits = reference.model(input_ids=ids).logits[0, len(expected.tokens) - 1 :].numpy()

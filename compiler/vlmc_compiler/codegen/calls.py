@@ -35,8 +35,11 @@ class Calls:
         stored = ShapeDtypeStruct(parameter.shape, parameter.dtype)
         return jax.ffi.ffi_call(f"{PARAMETER_CALL}:{name}", stored)()
 
-    def dispatch(self, kernel: Kernel, /, **operands: Operand) -> dict[str, Array]:
-        """Operands go by their bindings' names. Returns what the kernel writes, also by name."""
+    def dispatch(self, kernel: Kernel, rows: int, /, **operands: Operand) -> dict[str, Array]:
+        """Runs a kernel on a bucket of `rows` rows.
+
+        Operands go by their bindings' names. It returns what the kernel writes, also by name.
+        """
         executable = generate(kernel)
         given = {name: operand for name, operand in operands.items() if operand is not None}
         _check(kernel, executable.bindings, given)
@@ -47,7 +50,7 @@ class Calls:
             executable.symbol,
             [ShapeDtypeStruct(given[name].shape, given[name].dtype) for name in written],
             input_output_aliases={read.index(n): written.index(n) for n in written if n in read},
-        )(*(given[name] for name in read))
+        )(*(given[name] for name in read), pieces=np.int64(kernel.pieces(rows)))
         return dict(zip(written, results, strict=True))
 
 

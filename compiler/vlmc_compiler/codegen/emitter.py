@@ -90,7 +90,8 @@ class Buffer:
 class Emitter:
     """Collects a kernel's bindings and its body."""
 
-    def __init__(self) -> None:
+    def __init__(self, tapers: bool = False) -> None:
+        self._tapers = tapers
         self.preamble = [f"%unbounded = arith.constant {_UNBOUNDED} : index"]
         self.preamble.append("%start = arith.constant 0 : index")
         self.lines: list[str] = []
@@ -223,20 +224,32 @@ class Emitter:
             start.set(last.select(at + 1, start.value))
 
     def share(self, items: Index) -> Iterator[Value]:
-        """This workgroup's run of `items` pieces of work. The runs tile [0, items) exactly."""
-        group, groups = self._workgroup()
-        return self.range(group * items // groups, (group + 1) * items // groups)
+        """This workgroup's run of `items` pieces of work."""
+        return self.range(*self.share_bounds(items))
 
-    def first_share(self, items: Index) -> Value:
-        group, groups = self._workgroup()
-        return group * items // groups
+    def share_bounds(self, items: Index) -> tuple[Value, Value]:
+        """The start and stop of that run. The workgroups' runs tile [0, items) exactly.
+
+        Workers take groups in order as they fall idle. If there are pieces enough, later groups
+        get shorter runs, so that all workers finish at about the same time.
+        """
+        group, groups = self.workgroup()
+
+        def edge(number: Value) -> Value:
+            even = number * items // groups
+            if not self._tapers:
+                return even
+            tapered = number * (2 * groups - number) * items // (groups * groups)
+            return (2 * groups <= items).select(tapered, even)
+
+        return edge(group), edge(group + 1)
 
     def deal(self, items: Index) -> Iterator[Value]:
         """Every n-th piece, for pieces whose cost grows with their number."""
-        group, groups = self._workgroup()
+        group, groups = self.workgroup()
         return self.range(group, items, groups)
 
-    def _workgroup(self) -> tuple[Value, Value]:
+    def workgroup(self) -> tuple[Value, Value]:
         group = self.define("stream.dispatch.workgroup.id[0] : index", INDEX)
         return group, self.define("stream.dispatch.workgroup.count[0] : index", INDEX)
 
@@ -270,8 +283,15 @@ class Kernel(ABC):
 
     @property
     def groups_per_worker(self) -> int:
-        """More groups even out noisy cores and cost a little to hand out; 0 runs serially."""
+        """More groups even out noisy cores, and cost a little to hand out.
+
+        From 8 on, IREE hands them out eight at a time, which would undo that.
+        """
         return 4
+
+    @abstractmethod
+    def pieces(self, rows: int) -> int:
+        """The most pieces of work that a bucket of `rows` rows gives. The grid is no larger."""
 
 
 @dataclass(frozen=True)
@@ -283,19 +303,20 @@ class Executable:
 
 @cache
 def generate(kernel: Kernel) -> Executable:
-    """The kernel as a stream.executable whose one workload operand is the number of workers."""
-    k = Emitter()
+    """The kernel as a stream.executable whose workload is the count of workers and of pieces."""
+    k = Emitter(tapers=kernel.groups_per_worker > 1)
     kernel.emit(k)
     body = "\n".join("      " + line for line in (*k.preamble, *k.lines))
     digest = hashlib.sha256(f"{kernel.groups_per_worker}{body}".encode()).hexdigest()
     symbol = f"{kernel.label}_{digest[:10]}"
     parameters = ", ".join(f"%b{i}_binding: !stream.binding" for i in range(len(k.bindings)))
     source = f"""stream.executable private @{symbol} {{
-  stream.executable.export public @{symbol} workgroups(%workers: index) -> (index, index, index) {{
+  stream.executable.export public @{symbol} workgroups(%workers: index, %pieces: index)
+      -> (index, index, index) {{
     %one = arith.constant 1 : index
     %each = arith.constant {kernel.groups_per_worker} : index
     %product = arith.muli %workers, %each : index
-    %groups = arith.maxui %product, %one : index
+    %groups = arith.minui %product, %pieces : index
     stream.return %groups, %one, %one : index, index, index
   }}
   builtin.module {{

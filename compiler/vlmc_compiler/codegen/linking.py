@@ -81,14 +81,20 @@ class _Linker:
         for tie in ties:
             _require_whole_pool(symbol, operands[tie])
         ties += [-1] * (len(call.results) - updated)
+        pieces = call.attributes["mhlo.backend_config"]["pieces"].value
+        constant = {"value": ir.IntegerAttr.get(index, pieces)}
+        workload = [
+            _load_global("workers", index),
+            ir.Operation.create("arith.constant", results=[index], attributes=constant).result,
+        ]
         dispatch = ir.Operation.create(
             "flow.dispatch",
             results=[result.type for result in call.results],
-            operands=[_load_global("workers", index), *operands],
+            operands=[*workload, *operands],
             attributes={
                 "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
                 "tied_operands": ir.ArrayAttr.get([ir.IntegerAttr.get(index, i) for i in ties]),
-                "operandSegmentSizes": ir.DenseI32ArrayAttr.get([1, len(operands), 0, 0]),
+                "operandSegmentSizes": ir.DenseI32ArrayAttr.get([2, len(operands), 0, 0]),
             },
         )
         return list(dispatch.results)

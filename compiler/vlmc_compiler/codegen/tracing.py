@@ -35,9 +35,7 @@ class Tracer:
     calls: Calls = field(default_factory=Calls)
     functions: dict[str, str] = field(default_factory=dict)
 
-    def trace(
-        self, name: str, graph: Graph, inputs: Sequence[Tensor], int8_activations: bool = False
-    ) -> Entry:
+    def trace(self, name: str, graph: Graph, inputs: Sequence[Tensor]) -> Entry:
         outputs: list[str] = []
 
         def flat(*arrays: Array) -> list[Array]:
@@ -45,7 +43,7 @@ class Tracer:
             outputs.extend(results)
             return list(results.values())
 
-        with lowered_by(self.backend.lowering(self.recipe, self.calls, int8_activations)):
+        with lowered_by(self.backend.lowering(self.recipe, self.calls)):
             shapes = [ShapeDtypeStruct(tensor.shape, tensor.dtype) for tensor in inputs]
             lowered = jax.jit(flat, keep_unused=True).lower(*shapes)
         self.functions[name] = lowered.as_text()
@@ -153,7 +151,7 @@ def trace_vision(tracer: Tracer, tower: Tower, recipe: ImageRecipe, token: int) 
         stages = []
         for stage in tower.stages():
             inputs = [known[name] for name in stage.inputs]
-            entry = tracer.trace(f"{stage.name}_{rows}", stage.run, inputs, stage.int8_activations)
+            entry = tracer.trace(f"{stage.name}_{rows}", stage.run, inputs)
             known |= {tensor.name: tensor for tensor in entry.outputs}
             stages.append(entry)
         buckets.append(manifest.VisionBucket(rows=rows, stages=tuple(stages)))

@@ -135,6 +135,11 @@ class Value:
     def like(self, number: float) -> Value:
         return self.define(f"arith.constant {self.type.literal(number)} : {self.type}", self.type)
 
+    def with_lanes(self, numbers: Sequence[float]) -> Value:
+        """A constant of this vector's type."""
+        literals = ", ".join(Type(self.type.element).literal(number) for number in numbers)
+        return self.define(f"arith.constant dense<[{literals}]> : {self.type}", self.type)
+
     def spread(self, lanes: int = LANES) -> Value:
         if self.type.lanes or not lanes:
             return self
@@ -184,6 +189,19 @@ class Value:
             folded = combine(*folded.split(2))
         return combine(folded.lane(0), folded.lane(1))
 
+    def swap_lanes(self, distance: int) -> Value:
+        """Lane i takes lane i ^ distance."""
+        return self.shuffle([lane ^ distance for lane in range(self.type.lanes)])
+
+    def butterfly(
+        self, combine: Callable[[Value, Value], Value], distances: Sequence[int] = (8, 4, 2, 1)
+    ) -> Value:
+        """Each lane gets the fold of the lanes whose numbers differ from its own in these bits."""
+        folded = self
+        for distance in distances:
+            folded = combine(folded, folded.swap_lanes(distance))
+        return folded
+
     def sum(self) -> Value:
         return self.reduce(Value.__add__)
 
@@ -223,9 +241,9 @@ def intrinsic(name: str, result: Type, *arguments: Value) -> Value:
     return arguments[0].define(text, result)
 
 
-def per_register(name: str, registers: int, *arguments: Value) -> Value:
-    """An intrinsic that gives i32 lanes, applied to each of the registers that a vector spans."""
-    result = Type("i32", LANES // registers)
+def per_register(name: str, registers: int, *arguments: Value, element: str = "i32") -> Value:
+    """An intrinsic that gives integer lanes, applied to each register that a vector spans."""
+    result = Type(element, LANES * 32 // Type(element).bits // registers)
     parts = zip(*(argument.split(registers) for argument in arguments), strict=True)
     return concatenate([intrinsic(name, result, *part) for part in parts])
 

@@ -8,15 +8,17 @@ from jax import Array, ShapeDtypeStruct
 from vlmc_compiler.codegen.calls import Calls, Operand, result
 from vlmc_compiler.codegen.emitter import Kernel
 from vlmc_compiler.cpu.isa.base import Isa
-from vlmc_compiler.cpu.kernels.attention import Attend
-from vlmc_compiler.cpu.kernels.deltanet import Convolve, DeltaRule, DeltaSpec
+from vlmc_compiler.cpu.kernels.attention import Attend, AttendSplits, MergeSplits, split_count
+from vlmc_compiler.cpu.kernels.deltanet import Convolve, DeltaRule, DeltaSpec, GateHeads
 from vlmc_compiler.cpu.kernels.embed import Embed
 from vlmc_compiler.cpu.kernels.experts import Combine, ExpertMatmul, Route
 from vlmc_compiler.cpu.kernels.heads import AttentionSpec, StoreKeys
-from vlmc_compiler.cpu.kernels.int16_attention import AttendInt16, StoreInt16Keys
+from vlmc_compiler.cpu.kernels.int8_attention import AttendInt8
+from vlmc_compiler.cpu.kernels.int8_keys import Int8Pages, StoreInt8Keys
 from vlmc_compiler.cpu.kernels.matmul import Matmul, MatmulSpec, ShortMatmul
 from vlmc_compiler.cpu.kernels.rows import NormSpec, PrepareRows
-from vlmc_compiler.cpu.row_layout import RowLayout
+from vlmc_compiler.cpu.kernels.softmax import partial_size
+from vlmc_compiler.cpu.row_layout import RowLayout, rows_for
 from vlmc_compiler.weights.formats import ceil_div
 from vlmc_compiler.weights.pack import Parameter
 from vlmc_compiler.weights.recipe import QuantRecipe
@@ -42,7 +44,6 @@ class CpuLowering:
     isa: Isa
     recipe: QuantRecipe
     calls: Calls
-    int8_activations: bool = False  # where the instruction set gains from them
 
     def value(self, weight: Weight) -> Array:
         return self.calls.load(Parameter(weight))
@@ -88,17 +89,22 @@ class CpuLowering:
     ) -> Array:
         context: Literal["all", "segments"] = "all" if segments is None else "segments"
         spec = replace(_attention_spec(heads, rotation), context=context)
-        store, attend = StoreKeys(spec), Attend(self.isa, spec, short=False)
-        if self.int8_activations and self.recipe.is_quantized and self.isa.has_fast_pairs:
-            spec = replace(spec, element="i32")
-            store, attend = StoreInt16Keys(spec), AttendInt16(self.isa, spec, short=False)
-        lines = ceil_div(len(x), PAGE_ROWS) * PAGE_ROWS
-        pool = result(spec.element, lines, heads.kv_heads * heads.head_dim)
+        store: Kernel
+        attend: Kernel
+        page_heads = ceil_div(len(x), PAGE_ROWS) * heads.kv_heads
+        if self.recipe.is_quantized and self.isa.byte_dot:
+            pages = Int8Pages(self.isa, spec)
+            store, attend = StoreInt8Keys(pages), AttendInt8(pages)
+            keys = result("i32", page_heads, pages.key_words)
+            values = result("i32", page_heads, pages.value_words)
+        else:
+            store, attend = StoreKeys(spec), Attend(self.isa, spec)
+            keys = values = result("f32", page_heads, PAGE_ROWS * heads.head_dim)
         rows = {"live": live, "segments": segments, "x": x}
         if rotation:
             rows |= rotation._asdict()
         k_norm = self._norm(heads.key_norm, "k_norm")
-        pools = self.calls.dispatch(store, **rows, **k_norm, keys=pool, values=pool)
+        pools = self.calls.dispatch(store, len(x), **rows, **k_norm, keys=keys, values=values)
         q_norm = self._norm(heads.query_norm, "q_norm")
         y = result("f32", len(x), heads.q_heads * heads.head_dim)
         return self._run(attend, **rows, **q_norm, **pools, y=y)
@@ -112,18 +118,22 @@ class CpuLowering:
             element=f"f{8 * state[0].dtype.itemsize}",
             table_width=rows.pages.shape[1],
         )
-        shared = _places(rows) | {"pages": rows.pages, "x": x} | rotation._asdict()
+        placed = _places(rows) | {"pages": rows.pages, "x": x}
+        shared = placed | rotation._asdict()
         pools = {"keys": state[0], "values": state[1]}
         y = result("f32", len(x), heads.q_heads * heads.head_dim)
         if len(x) <= SHORT_ROWS:
             norms = self._norm(heads.query_norm, "q_norm") | self._norm(heads.key_norm, "k_norm")
-            kernel = Attend(self.isa, spec, short=True)
-            written = self.calls.dispatch(kernel, **shared, **norms, **pools, y=y)
-            return written["y"], (written["keys"], written["values"])
+            partials = result("f32", len(x), split_count(spec), heads.q_heads, partial_size(spec))
+            written = self.calls.dispatch(
+                AttendSplits(self.isa, spec), len(x), **shared, **norms, **pools, partials=partials
+            )
+            mixed = self._run(MergeSplits(spec), **placed, partials=written["partials"], y=y)
+            return mixed, (written["keys"], written["values"])
         k_norm = self._norm(heads.key_norm, "k_norm")
-        pools = self.calls.dispatch(StoreKeys(spec), **shared, **k_norm, **pools)
+        pools = self.calls.dispatch(StoreKeys(spec), len(x), **shared, **k_norm, **pools)
         q_norm = self._norm(heads.query_norm, "q_norm")
-        mixed = self._run(Attend(self.isa, spec, short=False), **shared, **q_norm, **pools, y=y)
+        mixed = self._run(Attend(self.isa, spec), **shared, **q_norm, **pools, y=y)
         return mixed, (pools["keys"], pools["values"])
 
     def gated_delta(
@@ -134,22 +144,27 @@ class CpuLowering:
         shared = _places(rows) | {"slots": rows.slots, "x": x}
         convolved = self.calls.dispatch(
             Convolve(spec),
+            len(x),
             **shared,
             weights=self.value(heads.convolution),
             recent=state[0],
             y=result("f32", len(x), heads.channels),
         )
+        y = result("f32", len(x), heads.v_heads * heads.v_dim)
         recalled = self.calls.dispatch(
-            DeltaRule(self.isa, spec, NormSpec(centred=False, eps=heads.norm.eps, biased=False)),
+            DeltaRule(self.isa, spec),
+            len(x),
             **shared,
             convolved=convolved["y"],
             decay_rate=self.value(heads.decay_rate),
             decay_bias=self.value(heads.decay_bias),
-            **self._norm(heads.norm),
             memory=state[1],
-            y=result("f32", len(x), heads.v_heads * heads.v_dim),
+            y=y,
         )
-        return recalled["y"], (convolved["recent"], recalled["memory"])
+        gate = GateHeads(spec, NormSpec(centred=False, eps=heads.norm.eps, biased=False))
+        norm = self._norm(heads.norm)
+        gated = self._run(gate, live=rows.live, x=x, recalled=recalled["y"], **norm, y=y)
+        return gated, (convolved["recent"], recalled["memory"])
 
     def experts(
         self,
@@ -167,6 +182,7 @@ class CpuLowering:
         route, count = Route(up.shape[0], chosen), len(x) * chosen
         routing = self.calls.dispatch(
             route,
+            len(x),
             live=live,
             scores=scores,
             sorted_live=result("i32", 1),
@@ -187,7 +203,7 @@ class CpuLowering:
         )
         for spec, matrix in ((first, up), (second, down)):
             routed = self._run(
-                ExpertMatmul(spec),
+                ExpertMatmul(spec, route.experts),
                 batches=routing["batches"],
                 x=routed,
                 weights=self._packed(matrix),
@@ -227,14 +243,13 @@ class CpuLowering:
             adds_residual=residual is not None,
         )
         operands = {"weights": self._packed(matrix), "bias": bias, "residual": residual}
-        is_short = len(x) <= SHORT_ROWS
-        kernel: Kernel = Matmul(spec, is_short)
-        if norm or rows.layout != spec.rows_in:
-            if is_short:
-                kernel = ShortMatmul(spec, _norm_spec(norm), len(x))
-                operands |= self._norm(norm)
-            else:
-                x = self._prepare(x, live, spec.rows_in, norm)
+        prepares = norm is not None or rows.layout != spec.rows_in
+        kernel: Kernel = Matmul(spec)
+        if len(x) <= SHORT_ROWS:
+            kernel = ShortMatmul(spec, len(x), prepares, _norm_spec(norm))
+            operands |= self._norm(norm)
+        elif prepares:
+            x = self._prepare(x, live, spec.rows_in, norm)
         y = self._run(kernel, live=live, x=x, **operands, y=_rows(len(x), spec.rows_out))
         return _Activations(y, spec.rows_out)
 
@@ -243,13 +258,7 @@ class CpuLowering:
         return self._run(kernel, live=live, x=x, **self._norm(norm), y=_rows(len(x), layout))
 
     def _rows_for(self, matrix: Matrix) -> RowLayout:
-        layout = self.recipe.layout(matrix)
-        if layout.bits == 32:
-            return RowLayout(matrix.inputs)
-        if not self.isa.has_byte_dot:
-            return RowLayout(matrix.inputs, "pairs", layout.zero)
-        zero = 0 if self.isa.byte_dot_is_signed and layout.bits == 8 else layout.zero
-        return RowLayout(matrix.inputs, "bytes" if self.int8_activations else "planes", zero)
+        return rows_for(self.recipe.layout(matrix), self.isa)
 
     def _norm(self, norm: Norm | None, name: str = "norm") -> dict[str, Array]:
         """The operands that a kernel's `RowNorm` of this name declares."""
@@ -261,8 +270,9 @@ class CpuLowering:
     def _packed(self, matrix: Matrix) -> Array:
         return self.calls.load(Parameter(matrix, self.recipe.layout(matrix)))
 
-    def _run(self, kernel: Kernel, /, **operands: Operand) -> Array:
-        return self.calls.dispatch(kernel, **operands)["y"]
+    def _run(self, kernel: Kernel, /, y: ShapeDtypeStruct, **operands: Operand) -> Array:
+        """For a kernel whose one result has a row for each row of its bucket."""
+        return self.calls.dispatch(kernel, y.shape[0], **operands, y=y)["y"]
 
 
 def _places(rows: Rows) -> dict[str, Array]:

@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import jax.numpy as jnp
@@ -18,9 +19,10 @@ from vlmc_compiler.weights.file import write_weights
 from vlmc_compiler.weights.recipe import Quant, QuantRecipe
 from vlmc_graphs import ops
 from vlmc_graphs.batch import Heads
-from vlmc_graphs.weights import Linear, Matrix
+from vlmc_graphs.weights import Linear, Matrix, Role
 
 _ROWS, _WIDTH, _HEADS = 75, 200, Heads(2, 2, 72)
+_ROLES: tuple[Role, ...] = ("head", "mlp_up")  # one takes 16-bit activations, and one 8-bit
 # Several times what rounding the weights explains, and a fraction of what a wrong kernel gives.
 _TOLERANCES = {"f32": 1e-4, "q8": 0.05, "q4": 0.4}
 
@@ -28,17 +30,17 @@ _TOLERANCES = {"f32": 1e-4, "q8": 0.05, "q4": 0.4}
 def self_test(target: CpuTarget, quant: Quant) -> None:
     random = np.random.default_rng(0)
     weights = random.normal(0, _WIDTH**-0.5, (6 * _HEADS.head_dim, _WIDTH)).astype(np.float32)
-    layer = Linear(Matrix("weights", weights.shape, lambda: weights))
     rows = random.standard_normal((_ROWS, _WIDTH), np.float32)
     given = {"x": jnp.asarray(rows), "live": jnp.asarray([_ROWS], np.int32)}
 
-    def graph(given: Mapping[str, Array]) -> dict[str, Array]:
+    def graph(role: Role, given: Mapping[str, Array]) -> dict[str, Array]:
+        layer = Linear(Matrix(f"{role}.weight", weights.shape, lambda: weights, role=role))
         projected = ops.linear(given["x"], given["live"], layer)
         return {"y": ops.segment_attention(projected, given["live"], _HEADS, None, None)}
 
-    tracer = Tracer("test", target, QuantRecipe(quant))
+    tracer = Tracer("test", target, QuantRecipe(quant, small_matrix=0))
     inputs = [Tensor(name=name, dtype=x.dtype.name, shape=x.shape) for name, x in given.items()]
-    entries = [tracer.trace(f"int8_{on}", graph, inputs, on) for on in (False, True)]
+    entries = [tracer.trace(role, partial(graph, role), inputs) for role in _ROLES]
     with tempfile.TemporaryDirectory() as folder:
         module, packed = Path(folder, "module"), Path(folder, "weights")
         compile_module(tracer.link(), target, module)
@@ -47,7 +49,7 @@ def self_test(target: CpuTarget, quant: Quant) -> None:
     buffers = [device.allocate(tensor) for tensor in inputs]
     for buffer, values in zip(buffers, given.values(), strict=True):
         device.write(buffer, np.asarray(values))
-    expected = np.asarray(graph(given)["y"])
+    expected = np.asarray(graph("head", given)["y"])
     for entry in entries:
         [result] = device.bind(entry.function, buffers, entry.outputs)()
         error = np.linalg.norm(device.read(result) - expected) / np.linalg.norm(expected)

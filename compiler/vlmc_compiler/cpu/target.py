@@ -33,5 +33,5 @@ class CpuTarget:
             f"--iree-llvmcpu-target-cpu-features={','.join('+' + f for f in self.features)}",
         )
 
-    def lowering(self, recipe: QuantRecipe, calls: Calls, int8_activations: bool) -> Lowering:
-        return CpuLowering(self.isa, recipe, calls, int8_activations)
+    def lowering(self, recipe: QuantRecipe, calls: Calls) -> Lowering:
+        return CpuLowering(self.isa, recipe, calls)

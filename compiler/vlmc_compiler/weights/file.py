@@ -19,6 +19,17 @@ def write_weights(
     path: Path, parameters: Mapping[str, Parameter], advance: Callable[[int], None] | None = None
 ) -> None:
     """Only one tensor is in memory at a time. `advance` hears how many bytes each one took."""
+    with path.open("wb") as file:
+        file.write(file_header(parameters))
+        for parameter in parameters.values():
+            written = sum(file.write(chunk.tobytes()) for chunk in parameter.chunks())
+            assert written == 4 * prod(parameter.shape), parameter.weight.name
+            file.write(bytes(stored_bytes(parameter) - written))
+            if advance:
+                advance(stored_bytes(parameter))
+
+
+def file_header(parameters: Mapping[str, Parameter]) -> bytes:
     index, offset = {}, 0
     for name, parameter in parameters.items():
         size = stored_bytes(parameter)
@@ -26,11 +37,4 @@ def write_weights(
         offset += size
     header = json.dumps(index, separators=(",", ":")).encode()
     header += b" " * (-(8 + len(header)) % _ALIGNMENT)
-    with path.open("wb") as file:
-        file.write(len(header).to_bytes(8, "little") + header)
-        for parameter in parameters.values():
-            written = sum(file.write(chunk.tobytes()) for chunk in parameter.chunks())
-            assert written == 4 * prod(parameter.shape), parameter.weight.name
-            file.write(bytes(stored_bytes(parameter) - written))
-            if advance:
-                advance(stored_bytes(parameter))
+    return len(header).to_bytes(8, "little") + header

@@ -7,7 +7,7 @@ from math import prod
 import numpy as np
 
 from vlmc.errors import VlmcError
-from vlmc_compiler.weights.formats import GROUP, TILE, MatrixLayout
+from vlmc_compiler.weights.formats import GROUP, QUADS, STRIP, TILE, MatrixLayout
 from vlmc_compiler.weights.quantize import Quantized, quantize
 from vlmc_graphs.weights import Values, Weight
 
@@ -45,7 +45,7 @@ class Parameter:
                     yield panels.swapaxes(1, 2).copy()
                 else:
                     groups = panels.reshape(len(panels), TILE, -1, GROUP)
-                    yield _pack(quantize(groups, layout), layout)
+                    yield _pack(quantize(groups, layout.format), layout)
 
     def _finite(self, values: Values) -> Values:
         if not np.isfinite(values).all():
@@ -64,10 +64,13 @@ def _panels(rows: Values, layout: MatrixLayout) -> Values:
 
 def _pack(quantized: Quantized, layout: MatrixLayout) -> Values:
     """[panels, groups, words]: each group's scales, and then its levels four inputs to a word."""
-    levels: Values = (quantized.levels + layout.zero).astype(np.uint8)
+    levels: Values = (quantized.levels + layout.format.zero).astype(np.uint8)
+    panels, _, groups, _ = levels.shape
+    levels = levels.reshape(panels, -1, STRIP, groups, 4, QUADS)
     if layout.bits == 4:
-        levels = levels[..., : GROUP // 2] | (levels[..., GROUP // 2 :] << 4)
-    quads = levels.view(np.int32).transpose(0, 2, 3, 1)
+        levels = levels[..., : QUADS // 2] | (levels[..., QUADS // 2 :] << 4)
+    words = sum(levels[..., byte, :].astype(np.int32) << (8 * byte) for byte in range(4))
+    quads = np.transpose(words, (0, 3, 1, 4, 2))  # [panel][group][strip][quad][STRIP]
     halves = (quantized.scales.view(np.uint32) >> 16).swapaxes(1, 2)
     scale_words = np.ascontiguousarray(halves, np.uint16).view(np.int32)
     return np.concatenate([scale_words, quads.reshape(*scale_words.shape[:2], -1)], axis=-1)

@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from vlmc_compiler.weights.formats import MatrixLayout
+from vlmc_compiler.weights.formats import GROUP, QUADS, LaneBound, MatrixFormat
+from vlmc_compiler.weights.rotation import rotate_weights
 from vlmc_graphs.weights import Values
 
 _REACHES = (7, 7.5, 8, 8.5, 9, 9.5)
@@ -15,9 +16,13 @@ class Quantized(NamedTuple):
     scales: Values  # [...]
 
 
-def quantize(groups: Values, layout: MatrixLayout) -> Quantized:
-    scales = _covering_scales(groups) if layout.bits == 8 else _searched_scales(groups)
-    return Quantized(_levels(groups, scales, layout.zero), scales)
+def quantize(groups: Values, format: MatrixFormat) -> Quantized:
+    if format.rotated:
+        groups = rotate_weights(groups)
+    scales = (
+        _covering_scales(groups, format.lanes) if format.bits == 8 else _searched_scales(groups)
+    )
+    return Quantized(_levels(groups, scales, format.zero), scales)
 
 
 def _levels(groups: Values, scales: Values, zero: int) -> Values:
@@ -30,11 +35,25 @@ def _as_bfloat16(scales: Values, rounding: int) -> Values:
     return ((scales.view(np.uint32) + rounding) & 0xFFFF0000).view(np.float32)
 
 
-def _covering_scales(groups: Values) -> Values:
-    """Rounded up, so that nothing clips."""
+def _covering_scales(groups: Values, lanes: LaneBound | None) -> Values:
+    """Rounded up, so that nothing clips and no lane's levels are longer than their bound."""
     # As integers, sizes order as the floats do, and NumPy reduces them much faster.
     largest = (groups.view(np.int32) & 0x7FFFFFFF).max(axis=-1).view(np.float32)
-    return _as_bfloat16(largest / np.float32(127), 0xFFFF)
+    scales = largest / np.float32(127)
+    if lanes:
+        limit = lanes.before_rounding(lanes.weight_length)
+        scales = np.maximum(scales, (_longest_lane(groups, lanes) / limit).astype(np.float32))
+    return _as_bfloat16(scales, 0xFFFF)
+
+
+def _longest_lane(groups: Values, lanes: LaneBound) -> Values:
+    """A lane takes two bytes of each quad, from a span of quads."""
+    inputs = np.arange(GROUP)
+    lane = 2 * (inputs % QUADS // (lanes.products // 2)) + inputs // (2 * QUADS)
+    members = np.equal.outer(np.arange(GROUP // lanes.products), lane).astype(np.float64)
+    squares = np.square(groups.reshape(-1, GROUP), dtype=np.float64)
+    lengths: Values = np.sqrt((members @ squares.T).max(axis=0))
+    return lengths.reshape(groups.shape[:-1])
 
 
 def _searched_scales(groups: Values) -> Values:

@@ -16,8 +16,7 @@ class Neon(Isa):
 
 
 class NeonDot(Neon):
-    has_byte_dot = True
-    byte_dot_is_signed = True
+    byte_dot = "signed"
 
     def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
         name = "llvm.aarch64.neon.sdot.v4i32.v16i8"

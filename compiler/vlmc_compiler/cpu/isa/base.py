@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import ClassVar, Literal
 
 from vlmc_compiler.codegen.values import Value
 
@@ -13,11 +13,9 @@ class Isa(ABC):
     accumulators: ClassVar[int]
     # The row counts that kernels have register tiles for, ending in 1.
     tile_rows: ClassVar[tuple[int, ...]]
-    # Whether `dot_pairs` does more in a cycle than multiplying and adding floats.
-    has_fast_pairs: ClassVar[bool] = False
-    has_byte_dot: ClassVar[bool] = False
-    # Whether `dot_bytes` reads the weights as signed.
-    byte_dot_is_signed: ClassVar[bool] = False
+    # How `dot_bytes` works. "narrow" and "unsigned" read their first operand as unsigned, and
+    # "narrow" sums in two wrapping 16-bit lanes for each word.
+    byte_dot: ClassVar[Literal["narrow", "unsigned", "signed"] | None] = None
 
     def tile_vectors(self, rows: int) -> int:
         """The width of the register tile of `rows` rows: 1, 2 or 4 vectors."""
@@ -28,5 +26,9 @@ class Isa(ABC):
         """Add to each i32 lane the dot product of the two i16 in that lane of `a` and of `b`."""
 
     def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
-        """Add to each i32 lane the dot product of the four bytes in that lane of each operand."""
+        """Add to each word the dot product of the four bytes in that word of each operand."""
         raise NotImplementedError(f"{type(self).__name__} has no byte dot product")
+
+    def widen(self, total: Value) -> Value:
+        """What `dot_bytes` has summed, as i32."""
+        return total

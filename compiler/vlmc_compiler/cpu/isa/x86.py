@@ -1,42 +1,82 @@
-"""SSE, AVX2, AVX-512 and AVX-512 with VNNI."""
+"""SSE, AVX2 and AVX-512, and the last two with VNNI."""
+
+from typing import ClassVar
 
 from vlmc_compiler.codegen.values import Value, per_register
 from vlmc_compiler.cpu.isa.base import Isa
 
 
-class Sse(Isa):
-    accumulators = 2
-    tile_rows = (2, 1)
+class _NarrowSums(Isa):
+    """Without VNNI, pmaddubsw and paddw do twice the products of pmaddwd and paddd."""
+
+    byte_dot = "narrow"
+    registers: ClassVar[int]  # that 16 words span
+    pmaddwd: ClassVar[str]
+    pmaddubsw: ClassVar[str]
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        return total + per_register("llvm.x86.sse2.pmadd.wd", 4, a.bits_as("i16"), b.bits_as("i16"))
-
-
-class Avx2(Isa):
-    accumulators = 4
-    tile_rows = (4, 2, 1)
-
-    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        return total + per_register("llvm.x86.avx2.pmadd.wd", 2, a.bits_as("i16"), b.bits_as("i16"))
-
-
-class Avx512(Isa):
-    accumulators = 24
-    tile_rows = (6, 2, 1)
-
-    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        name = "llvm.x86.avx512.pmaddw.d.512"
-        return total + per_register(name, 1, a.bits_as("i16"), b.bits_as("i16"))
-
-
-class Avx512Vnni(Avx512):
-    has_fast_pairs = True
-    has_byte_dot = True
-
-    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
-        name = "llvm.x86.avx512.vpdpwssd.512"
-        return per_register(name, 1, total, a.bits_as("i16"), b.bits_as("i16"))
+        return total + self._multiply_pairs(a.bits_as("i16"), b.bits_as("i16"))
 
     def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
-        name = "llvm.x86.avx512.vpdpbusd.512"
-        return per_register(name, 1, total, weights.bits_as("i8"), signed.bits_as("i8"))
+        operands = weights.bits_as("i8"), signed.bits_as("i8")
+        products = per_register(self.pmaddubsw, self.registers, *operands, element="i16")
+        return (total.bits_as("i16") + products).bits_as("i32")
+
+    def widen(self, total: Value) -> Value:
+        lanes = total.bits_as("i16")
+        return self._multiply_pairs(lanes, lanes.like(1))
+
+    def _multiply_pairs(self, a: Value, b: Value) -> Value:
+        return per_register(self.pmaddwd, self.registers, a, b)
+
+
+class Sse(_NarrowSums):
+    accumulators = 2
+    tile_rows = (2, 1)
+    registers = 4
+    pmaddwd = "llvm.x86.sse2.pmadd.wd"
+    pmaddubsw = "llvm.x86.ssse3.pmadd.ub.sw.128"
+
+
+class Avx2(_NarrowSums):
+    accumulators = 4
+    tile_rows = (4, 2, 1)
+    registers = 2
+    pmaddwd = "llvm.x86.avx2.pmadd.wd"
+    pmaddubsw = "llvm.x86.avx2.pmadd.ub.sw"
+
+
+class Avx512(_NarrowSums):
+    accumulators = 24
+    tile_rows = (6, 2, 1)
+    registers = 1
+    pmaddwd = "llvm.x86.avx512.pmaddw.d.512"
+    pmaddubsw = "llvm.x86.avx512.pmaddubs.w.512"
+
+
+class _Vnni(Isa):
+    byte_dot = "unsigned"
+    registers: ClassVar[int]
+
+    def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpwssd.{512 // self.registers}"
+        return per_register(name, self.registers, total, a.bits_as("i16"), b.bits_as("i16"))
+
+    def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
+        name = f"llvm.x86.avx512.vpdpbusd.{512 // self.registers}"
+        operands = weights.bits_as("i8"), signed.bits_as("i8")
+        return per_register(name, self.registers, total, *operands)
+
+
+class AvxVnni(_Vnni):
+    """LLVM gives the 256-bit intrinsics their VEX encoding when AVX-512 is off."""
+
+    accumulators = 6
+    tile_rows = (6, 2, 1)
+    registers = 2
+
+
+class Avx512Vnni(_Vnni):
+    accumulators = 24
+    tile_rows = (6, 2, 1)
+    registers = 1

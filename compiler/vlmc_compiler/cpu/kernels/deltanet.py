@@ -11,7 +11,8 @@ from vlmc_compiler.cpu.kernels.rows import NormSpec, RowNorm, sum_of_squares, to
 from vlmc_compiler.cpu.kernels.tiles import accumulate, column_runs
 from vlmc_compiler.weights.formats import ceil_div
 
-_CHANNEL_BLOCK = 256
+_CHANNEL_BLOCK = 64  # of the convolution, in a piece of work
+_COLUMN_BLOCK = 64  # of a head's memory, in a piece of work
 _ROW_BLOCK = 64
 
 
@@ -44,16 +45,19 @@ class _Slots:
     def rows(self) -> Iterator[tuple[Value, Value, Value]]:
         """(row, its state slot, whether it starts its sequence)."""
         for row in self.k.range(0, self.live.index(0)):
-            yield row, *self._place(row)
+            yield row, *self.place(row)
 
-    def runs(self) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """(start, stop, slot, whether they start it) for blocks of one sequence's rows."""
+    def share(self, pieces: int) -> Iterator[tuple[Value, Value, Value]]:
+        """This workgroup's (first row, end row, piece), if each sequence has `pieces` pieces."""
         k, live = self.k, self.live.index(0)
-        for first in k.range(0, live, _ROW_BLOCK):
-            for start, stop in k.runs(self.sequence.index, first, (first + _ROW_BLOCK).min(live)):
-                yield start, stop, *self._place(start)
+        sequences = self.sequence.index((live - 1).max(0)) + 1
+        low, high = k.share_bounds(sequences * pieces)
+        for start, stop in k.runs(self.sequence.index, k.index(0), live):
+            first = self.sequence.index(start) * pieces
+            for piece in k.range((low - first).max(0), (high - first).min(pieces)):
+                yield start, stop, piece
 
-    def _place(self, row: Value) -> tuple[Value, Value]:
+    def place(self, row: Value) -> tuple[Value, Value]:
         return self.slots.index(self.sequence.index(row)), self.index[row].equals(0)
 
 
@@ -68,44 +72,57 @@ class Convolve(Kernel):
     def groups_per_worker(self) -> int:
         return 1
 
+    def pieces(self, rows: int) -> int:
+        return ceil_div(self.spec.channels, _CHANNEL_BLOCK)
+
     def emit(self, k: Emitter) -> None:
         channels, kernel_size = self.spec.channels, self.spec.kernel_size
         slots = _Slots(k)
         x, weights = k.input("x"), k.input("weights")
         state, out = k.inout("recent"), k.output("y")
 
-        def convolve(first: Index, width: int) -> None:
-            for row, slot, fresh in slots.rows():
-                recent = state + (slot * (kernel_size - 1) * channels + first)
-                for at, count in k.chunks(width):
-                    window = [
-                        fresh.select(0, recent.load(lag * channels + at, count))
-                        for lag in range(kernel_size - 1)
-                    ]
-                    window.append(x.load(row * self.spec.row_width + first + at, count))
-                    y = k.constant(0, FLOATS)
-                    for lag, value in enumerate(window):
-                        y = value.fma(weights.load(lag * channels + first + at, count), y)
-                    for lag, value in enumerate(window[1:]):
-                        recent.store(lag * channels + at, value, count)
-                    out.store(row * channels + first + at, activate(y, "silu"), count)
+        def convolve(row: Value, slot: Value, fresh: Value, at: Index, count: int) -> None:
+            recent = state + (slot * (kernel_size - 1) * channels + at)
+            window = [
+                fresh.select(0, recent.load(lag * channels, count))
+                for lag in range(kernel_size - 1)
+            ]
+            window.append(x.load(row * self.spec.row_width + at, count))
+            y = k.constant(0, FLOATS)
+            for lag, value in enumerate(window):
+                y = value.fma(weights.load(lag * channels + at, count), y)
+            for lag, value in enumerate(window[1:]):
+                recent.store(lag * channels, value, count)
+            out.store(row * channels + at, activate(y, "silu"), count)
 
-        whole, left = divmod(channels, _CHANNEL_BLOCK)
-        for block in k.share(ceil_div(channels, _CHANNEL_BLOCK)):
-            with k.when(block < whole):
-                convolve(block * _CHANNEL_BLOCK, _CHANNEL_BLOCK)
-            with k.when(block.equals(whole)):
-                convolve(whole * _CHANNEL_BLOCK, left)
+        left = channels % LANES
+        low, high = (edge * _CHANNEL_BLOCK for edge in k.share_bounds(self.pieces(1)))
+        for row, slot, fresh in slots.rows():
+            for at in k.range(low, high.min(channels - left), LANES):
+                convolve(row, slot, fresh, at, LANES)
+            if left:
+                with k.when((low < channels) & (high >= channels)):
+                    convolve(row, slot, fresh, channels - left, left)
 
 
 @dataclass(frozen=True)
 class DeltaRule(Kernel):
-    """y is [rows, v_heads * v_dim]. The gates come from x, and q, k and v from `convolved`."""
+    """y is [rows, v_heads * v_dim]: what each row recalls. Its q, k and v come from `convolved`.
+
+    The columns of a memory do not interact, so a piece of work is some columns of one head of one
+    sequence.
+    """
 
     name = "delta_rule"
     isa: Isa
     spec: DeltaSpec
-    norm: NormSpec
+
+    @property
+    def _parts(self) -> int:
+        return ceil_div(self.spec.v_dim, _COLUMN_BLOCK)
+
+    def pieces(self, rows: int) -> int:
+        return rows * self.spec.v_heads * self._parts  # each row may be a sequence of its own
 
     def emit(self, k: Emitter) -> None:
         spec, size = self.spec, self.spec.v_dim
@@ -113,31 +130,69 @@ class DeltaRule(Kernel):
         x, convolved, decay_rate, decay_bias = map(
             k.input, ("x", "convolved", "decay_rate", "decay_bias")
         )
-        norm = RowNorm(k, self.norm, size)
         state, out = k.inout("memory"), k.output("y")
         block = _DeltaBlock(k, spec)
-        for head in k.share(spec.v_heads):
-            key_head = head // (spec.v_heads // spec.k_heads)
-            for start, stop, slot, fresh in slots.runs():
-                rows = stop - start
+        for first, end, piece in slots.share(spec.v_heads * self._parts):
+            head, column = piece // self._parts, piece % self._parts * _COLUMN_BLOCK
+            for start in k.range(first, end, _ROW_BLOCK):
+                rows, (slot, fresh) = (end - start).min(_ROW_BLOCK), slots.place(start)
                 mixed = convolved + start * spec.channels
-                gates = x + (start * spec.row_width + spec.channels)
+                gates = x + (start * spec.row_width + spec.channels + spec.v_heads * size + head)
                 for row in k.range(0, rows):
-                    scalars = gates + (row * spec.row_width + spec.v_heads * size + head)
+                    scalars = gates + row * spec.row_width
                     step = softplus(scalars[spec.v_heads] + decay_bias[head])
                     block.decay[row] = exp2(step * decay_rate[head] * -LOG2_E)
                     block.beta[row] = sigmoid(scalars[0])
                 for row in k.range(0, rows):
-                    block.read_row(row, mixed + row * spec.channels, key_head, head)
+                    block.read_row(row, mixed + row * spec.channels, head)
                 memory = state + (slot * spec.v_heads + head) * (spec.k_dim * size)
-                for run in column_runs(k, self.isa, 2, size):
+                for run in self._column_runs(k, column):
                     block.advance(memory, fresh, rows, run)
-                for row in k.range(0, rows):
-                    read = norm.reader(block.values + row * size)
-                    gate = gates + (row * spec.row_width + head * size)
-                    for at, count in k.chunks(size):
-                        y = read(at, count) * activate(gate.load(at, count), "silu")
-                        out.store(((start + row) * spec.v_heads + head) * size + at, y, count)
+                    for row in k.range(0, rows):
+                        recalled = out + ((start + row) * spec.v_heads + head) * size
+                        for at, count in run:
+                            recalled.store(at, block.values.load(row * size + at, count), count)
+
+    def _column_runs(self, k: Emitter, column: Value) -> Iterator[list[tuple[Index, int]]]:
+        """The register tiles of the block of columns that starts at `column`."""
+        left = self.spec.v_dim % _COLUMN_BLOCK
+        whole = self.spec.v_dim - left
+        widths = [(_COLUMN_BLOCK, column < whole)] if whole else []
+        if left:
+            widths.append((left, column.equals(whole)))
+        for width, applies in widths:
+            with k.when(applies):
+                for run in column_runs(k, self.isa, 2, width):
+                    yield [(column + at, count) for at, count in run]
+
+
+@dataclass(frozen=True)
+class GateHeads(Kernel):
+    """Normalises what each head recalled, and multiplies it by the head's gate from x."""
+
+    name = "gate_heads"
+    spec: DeltaSpec
+    norm: NormSpec
+
+    @property
+    def groups_per_worker(self) -> int:
+        return 1
+
+    def pieces(self, rows: int) -> int:
+        return rows
+
+    def emit(self, k: Emitter) -> None:
+        spec, size = self.spec, self.spec.v_dim
+        live, x, recalled = k.input("live", "i32").index(0), k.input("x"), k.input("recalled")
+        norm = RowNorm(k, self.norm, size)
+        out = k.output("y")
+        for item in k.share(live * spec.v_heads):
+            row, head = item // spec.v_heads, item % spec.v_heads
+            read = norm.reader(recalled + item * size)
+            gate = x + (row * spec.row_width + spec.channels + head * size)
+            for at, count in k.chunks(size):
+                y = read(at, count) * activate(gate.load(at, count), "silu")
+                out.store(item * size + at, y, count)
 
 
 class _DeltaBlock:
@@ -149,8 +204,9 @@ class _DeltaBlock:
         self.values = k.scratch(_ROW_BLOCK * spec.v_dim)
         self.decay, self.beta, self.overlap = (k.scratch(_ROW_BLOCK) for _ in range(3))
 
-    def read_row(self, row: Value, mixed: Buffer, key_head: Value, head: Value) -> None:
+    def read_row(self, row: Value, mixed: Buffer, head: Value) -> None:
         k, spec, depth, size = self.k, self.spec, self.spec.k_dim, self.spec.v_dim
+        key_head = head // (spec.v_heads // spec.k_heads)
         query = self.query_keys + row * (2 * depth)
         key = query + depth
         for part, (unit, factor) in enumerate(((query, depth**-0.5), (key, 1.0))):

@@ -2,8 +2,10 @@
 
 from dataclasses import dataclass
 
-from vlmc_compiler.codegen.emitter import Emitter, Kernel
-from vlmc_compiler.weights.formats import GROUP, SCALE_WORDS, TILE, MatrixLayout
+from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
+from vlmc_compiler.codegen.values import Value
+from vlmc_compiler.cpu.kernels.activations import flip_signs, hadamard, store_floats
+from vlmc_compiler.weights.formats import GROUP, QUADS, SCALE_WORDS, STRIP, TILE, MatrixLayout
 
 
 @dataclass(frozen=True)
@@ -17,21 +19,36 @@ class Embed(Kernel):
     def groups_per_worker(self) -> int:
         return 1
 
+    def pieces(self, rows: int) -> int:
+        return rows
+
     def emit(self, k: Emitter) -> None:
         table = self.table
         live, tokens = k.input("live", "i32"), k.input("tokens", "i32")
         words, out = k.input("table", table.element), k.output("y")
+        quads = k.scratch(QUADS, "i32")
         for row in k.share(live.index(0)):
             token = tokens.index(row)
             panel, column = words + token // TILE * table.panel_words, token % TILE
-            for i in k.range(0, table.inputs):
-                if table.bits == 32:
+            if table.bits == 32:
+                for i in k.range(0, table.inputs):
                     out[row * table.inputs + i] = panel[i * TILE + column]
-                    continue
-                group = panel + i // GROUP * table.group_words
-                scale = (group[column // 2] >> (column % 2 * 16).to("i32")) << 16
-                span = GROUP * table.bits // 8  # the inputs that lie in different bytes
-                quad = group[SCALE_WORDS + i % span // 4 * TILE + column]
-                shift = (i % 4 * 8 + i % GROUP // span * 4).to("i32")
-                weight = ((quad >> shift) & ((1 << table.bits) - 1)) - table.zero
-                out[row * table.inputs + i] = weight.to("f32") * scale.bits_as("f32")
+                continue
+            for at, count in k.chunks(table.inputs, size=GROUP):
+                group = panel + at // GROUP * table.group_words
+                vectors = self._read_group(k, group, column, quads)
+                store_floats(out, row * table.inputs + at, vectors, count)
+
+    def _read_group(self, k: Emitter, group: Buffer, column: Value, quads: Buffer) -> list[Value]:
+        table, stored = self.table, self.table.stored_quads
+        first = SCALE_WORDS + column // STRIP * (stored * STRIP) + column % STRIP
+        for quad in k.range(0, QUADS):
+            nibble = (quad // stored * 4).to("i32")
+            quads[quad] = group[first + quad % stored * STRIP] >> nibble
+        mask = (1 << table.bits) - 1
+        levels = [((quads.load(0) >> (8 * byte)) & mask) - table.format.zero for byte in range(4)]
+        vectors = [level.to("f32") for level in levels]
+        if table.format.rotated:
+            vectors = flip_signs(hadamard(vectors))
+        scale = (group[column // 2] >> (column % 2 * 16).to("i32")) << 16
+        return [vector * scale.bits_as("f32") for vector in vectors]

@@ -20,9 +20,8 @@ class Route(Kernel):
     experts: int
     chosen: int
 
-    @property
-    def groups_per_worker(self) -> int:
-        return 0
+    def pieces(self, rows: int) -> int:
+        return 1
 
     def emit(self, k: Emitter) -> None:
         live, scores = k.input("live", "i32").index(0), k.input("scores")
@@ -75,13 +74,17 @@ class ExpertMatmul(Kernel):
 
     name = "expert_matmul"
     spec: MatmulSpec
+    experts: int
+
+    def pieces(self, rows: int) -> int:
+        return min(rows, self.experts) * self.spec.matrix.tiles
 
     def emit(self, k: Emitter) -> None:
         batches, x = k.input("batches", "i32"), k.input("x", self.spec.rows_in.element)
-        write_tile, tiles = TileWriter(k, self.spec), self.spec.matrix.tiles
+        writer, tiles = TileWriter(k, self.spec), self.spec.matrix.tiles
         for item in k.share(batches.index(0) * tiles):
             expert, start, stop = (batches.index(item // tiles * 3 + field) for field in (1, 2, 3))
-            write_tile(x, start, stop, item % tiles, expert)
+            writer.write_tile(x, start, stop, item % tiles, expert)
 
 
 @dataclass(frozen=True)
@@ -95,6 +98,9 @@ class Combine(Kernel):
     @property
     def groups_per_worker(self) -> int:
         return 1
+
+    def pieces(self, rows: int) -> int:
+        return rows
 
     def emit(self, k: Emitter) -> None:
         experts, chosen, width = self.route.experts, self.route.chosen, self.width

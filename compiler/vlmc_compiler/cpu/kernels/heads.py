@@ -11,6 +11,7 @@ from vlmc_compiler.weights.formats import ceil_div
 from vlmc_graphs.batch import PAGE_ROWS
 
 _F16_MAX = 65504.0
+_STORED_TOGETHER = 8  # rows in a piece of work
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,11 @@ class HeadReader:
     def raw(self, row: Value, head: Index) -> Buffer:
         return self.x + (row * self.spec.row_width + head * self.spec.head_dim)
 
+    def prefetch(self, row: Value, head: Index) -> None:
+        """One head's rows lie too far apart for the processor to guess."""
+        for at in range(0, self.spec.head_dim, LANES):
+            self.raw(row, head).prefetch(at)
+
     def read_into(self, out: Buffer, row: Value, head: Index, factor: float = 1.0) -> None:
         read, pairs = self.norm.reader(self.raw(row, head)), self.spec.rotated_pairs
         for at, count in self.k.chunks(pairs):
@@ -141,13 +147,16 @@ class StoreKeys(Kernel):
     def groups_per_worker(self) -> int:
         return 1
 
+    def pieces(self, rows: int) -> int:
+        return ceil_div(rows, _STORED_TOGETHER) * self.spec.kv_heads
+
     def emit(self, k: Emitter) -> None:
         spec = self.spec
         context, reader = Context(k, spec), HeadReader(k, spec, "k_norm")
         access: Access = "inout" if spec.context == "paged" else "output"
         keys, values = (k.bind(name, spec.element, access) for name in ("keys", "values"))
         write = KeyWriter(context, reader, keys, values)
-        for item in k.share(context.live.ceil_div(PAGE_ROWS) * spec.kv_heads):
-            first = item // spec.kv_heads * PAGE_ROWS
-            for row in k.range(first, (first + PAGE_ROWS).min(context.live)):
+        for item in k.share(context.live.ceil_div(_STORED_TOGETHER) * spec.kv_heads):
+            first = item // spec.kv_heads * _STORED_TOGETHER
+            for row in k.range(first, (first + _STORED_TOGETHER).min(context.live)):
                 write(row, item % spec.kv_heads)

@@ -1,18 +1,23 @@
 """Rows times a packed matrix, with bias, activation, gating, residual and requantising fused."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
 from vlmc_compiler.codegen.values import LANES, Index, Value
 from vlmc_compiler.cpu.isa.base import Isa
+from vlmc_compiler.cpu.kernels.activations import store_floats
 from vlmc_compiler.cpu.kernels.numerics import activate
-from vlmc_compiler.cpu.kernels.rows import NormSpec, RowNorm, read_group, write_group, write_row
-from vlmc_compiler.cpu.kernels.tiles import PanelProduct, prefetch_words
+from vlmc_compiler.cpu.kernels.panel import PanelProduct, prefetch_words
+from vlmc_compiler.cpu.kernels.rows import GroupQuantizer, NormSpec, RowNorm, read_group, write_row
 from vlmc_compiler.cpu.row_layout import RowLayout
-from vlmc_compiler.weights.formats import TILE, MatrixLayout
+from vlmc_compiler.weights.formats import STRIP, TILE, MatrixLayout, ceil_div
 from vlmc_graphs.batch import Activation
 
-_ROW_BLOCK_BYTES = 256 << 10  # the rows that stay in L2 while the matrix streams past
+_L2_BLOCK_BYTES = 256 << 10  # of the rows that stay in L2 while the matrix streams past
+_L1_BLOCK_ROWS = 48  # whose totals stay in L1 while a panel streams past
+_MEMORY_BOUND_ROWS = 32  # up to here, two workers that read the same panel would lose time
+_STRIPS = TILE // STRIP
 
 
 @dataclass(frozen=True)
@@ -35,36 +40,36 @@ class MatmulSpec:
 class TileWriter:
     """Declares the bindings from `weights` to `y`, and computes tiles of y."""
 
-    def __init__(self, k: Emitter, spec: MatmulSpec) -> None:
-        self.k, self.spec = k, spec
+    def __init__(self, k: Emitter, spec: MatmulSpec, most_rows: int = _L1_BLOCK_ROWS) -> None:
+        self.k, self.spec, self.block_rows = k, spec, most_rows
         self.weights = k.input("weights", spec.matrix.element)
         self.bias = k.optional_input(spec.biased, "bias")
         self.residual = k.optional_input(spec.adds_residual, "residual")
         self.y = k.output("y", spec.rows_out.element)
-        self.part_size = spec.isa.tile_rows[0] * TILE
+        self.part_size = most_rows * TILE
         self.totals = k.scratch(spec.matrix.parts * self.part_size)
+        self.quantizer = None
+        if spec.rows_out.bits < 32:
+            self.quantizer = GroupQuantizer(k, spec.rows_out, most_rows)
 
-    def __call__(
+    def write_tile(
         self, x: Buffer, start: Index, stop: Value, tile: Value, expert: Index = 0
     ) -> None:
-        k, spec, matrix = self.k, self.spec, self.spec.matrix
-        panels = self.weights + (expert * matrix.words + tile * (matrix.parts * matrix.panel_words))
-        for first in k.range(start, stop, spec.isa.tile_rows[0]):
-            end = (first + spec.isa.tile_rows[0]).min(stop)
-            for part in k.range(0, matrix.parts):
-                for row, rows in k.ladder(first, end, spec.isa.tile_rows):
-                    PanelProduct(k, spec.isa, matrix, spec.rows_in, rows)(
-                        x + row * spec.rows_in.words,
-                        panels + part * matrix.panel_words,
-                        self.totals + (part * self.part_size + (row - first) * TILE),
-                    )
-            whole_tiles, left = divmod(matrix.outputs, TILE)
-            if whole_tiles:
-                with k.when(tile < whole_tiles):
-                    self._finish(first, end, tile * TILE, TILE)
-            if left:
-                with k.when(tile.equals(whole_tiles)):
-                    self._finish(first, end, whole_tiles * TILE, left)
+        k, spec = self.k, self.spec
+        tallest = min(spec.isa.tile_rows[0], self.block_rows)
+        heights = (tallest, *(height for height in spec.isa.tile_rows if height < tallest))
+        product = PanelProduct(k, spec.isa, spec.matrix, spec.rows_in, heights)
+        for first in k.range(start, stop, self.block_rows):
+            rows = (stop - first).min(self.block_rows)
+            self._multiply(product, x + first * spec.rows_in.words, rows, tile, expert)
+            self._finish(first, rows, tile * TILE, TILE)
+
+    def write_strip(self, x: Buffer, rows: Value, strip: Value) -> None:
+        """A quarter of a tile. It cannot be quantised, since that needs a whole group."""
+        spec, column = self.spec, strip % _STRIPS * STRIP
+        product = PanelProduct(self.k, spec.isa, spec.matrix, spec.rows_in, (1,), column, STRIP)
+        self._multiply(product, x, rows, strip // _STRIPS, 0)
+        self._finish(0, rows, strip * STRIP, STRIP)
 
     def prefetch(self, tile: Value) -> None:
         """Start on the lines that the product's own prefetches are too late for."""
@@ -72,21 +77,50 @@ class TileWriter:
         for line in self.k.range(0, prefetch_words(matrix), LANES):
             self.weights.prefetch(tile * (matrix.parts * matrix.panel_words) + line)
 
-    def _finish(self, first: Value, end: Value, column: Index, columns: int) -> None:
-        layout = self.spec.rows_out
-        for row in self.k.range(first, end):
-            totals = self.totals + (row - first) * TILE
+    def _multiply(
+        self, product: PanelProduct, x: Buffer, rows: Value, tile: Value, expert: Index
+    ) -> None:
+        matrix = self.spec.matrix
+        panels = self.weights + (expert * matrix.words + tile * (matrix.parts * matrix.panel_words))
+        for part in self.k.range(0, matrix.parts):
+            product(
+                x, rows, panels + part * matrix.panel_words, self.totals + part * self.part_size
+            )
 
-            def result(at: Index, count: int, row: Value = row, totals: Buffer = totals) -> Value:
-                y = activate(self._biased(totals, 0, column, at, count), self.spec.activation)
-                if self.spec.matrix.gated:
+    def _finish(self, first: Index, rows: Value, column: Value, width: int) -> None:
+        """Turns the totals of `width` columns into results. The matrix may end among them."""
+        k, layout = self.k, self.spec.rows_out
+        left = layout.width % width
+        whole = layout.width - left
+        if whole:
+            with k.when(column < whole):
+                self._apply_epilogue(first, rows, column, width)
+        if left:
+            with k.when(column.equals(whole)):
+                self._apply_epilogue(first, rows, whole, left)
+        if self.quantizer:
+            self.quantizer.write(rows, lambda row: (self.y + (first + row) * layout.words, column))
+
+    def _apply_epilogue(self, first: Index, rows: Value, column: Index, columns: int) -> None:
+        spec, width = self.spec, self.spec.rows_out.width
+        degree = 3 if spec.rows_out.bits == 8 else 6  # bytes would not show the difference
+        for row in self.k.range(0, rows):
+            totals = self.totals + (row * TILE + column % TILE)
+            start = (first + row) * width + column
+
+            def result(
+                at: Index, count: int, start: Value = start, totals: Buffer = totals
+            ) -> Value:
+                y = activate(self._biased(totals, 0, column, at, count), spec.activation, degree)
+                if spec.matrix.gated:
                     y = y * self._biased(totals, 1, column, at, count)
-                if self.residual:
-                    y = y + self.residual.load(row * layout.width + column + at, count)
-                return y
+                return y + self.residual.load(start + at, count) if self.residual else y
 
             vectors = read_group(self.k, result, 0, columns)
-            write_group(self.y + row * layout.words, layout, column, vectors, columns)
+            if self.quantizer:
+                self.quantizer.put(row, vectors)
+            else:
+                store_floats(self.y, start, vectors, columns)
 
     def _biased(self, totals: Buffer, part: int, column: Index, at: Index, count: int) -> Value:
         total = totals.load(part * self.part_size + at)
@@ -101,7 +135,6 @@ class Matmul(Kernel):
 
     name = "matmul"
     spec: MatmulSpec
-    short: bool
 
     @property
     def label(self) -> str:
@@ -109,33 +142,55 @@ class Matmul(Kernel):
 
     @property
     def groups_per_worker(self) -> int:
-        return 1 if self.short else 8
+        return 6
+
+    def pieces(self, rows: int) -> int:
+        units = 1 if rows <= _MEMORY_BOUND_ROWS else ceil_div(rows, self.spec.isa.tile_rows[0])
+        return units * self.spec.matrix.tiles
 
     def emit(self, k: Emitter) -> None:
-        spec, tiles = self.spec, self.spec.matrix.tiles
-        live, x = k.input("live", "i32").index(0), k.input("x", spec.rows_in.element)
-        write_tile = TileWriter(k, spec)
-        unit = spec.isa.tile_rows[0]
-        largest = max(_ROW_BLOCK_BYTES // (4 * spec.rows_in.words), 8 * unit)
-        # Equal blocks of whole register tiles, so that equal shares of them take equal time.
-        blocks, units = live.ceil_div(largest), live.ceil_div(unit)
-        for item in k.share(blocks * tiles):
-            block = item // tiles
-            start, stop = (edge * units // blocks * unit for edge in (block, block + 1))
-            write_tile(x, start, stop.min(live), item % tiles)
+        live, x = k.input("live", "i32").index(0), k.input("x", self.spec.rows_in.element)
+        writer = TileWriter(k, self.spec)
+        for tile, start, stop in self._share(k, live):
+            writer.write_tile(x, start, stop, tile)
+
+    def _share(self, k: Emitter, live: Value) -> Iterator[tuple[Value, Value, Value]]:
+        """This workgroup's (tile, first row, end row) parts of the result.
+
+        A piece of work is one tile of a unit of rows. Pieces are numbered by block of rows, then
+        by tile, then by unit, so that a run of them reuses both its rows and its weights.
+        """
+        tiles, height = self.spec.matrix.tiles, self.spec.isa.tile_rows[0]
+        unit = (live <= _MEMORY_BOUND_ROWS).select(k.index(_MEMORY_BOUND_ROWS), height)
+        units = (live + unit - 1) // unit
+        blocks = live.ceil_div(
+            max(_L2_BLOCK_BYTES // (4 * self.spec.rows_in.words), _L1_BLOCK_ROWS)
+        )
+        low, high = k.share_bounds(units * tiles)
+        for block in k.range(0, blocks):
+            first = block * units // blocks
+            count = (block + 1) * units // blocks - first
+            start = (low - first * tiles).max(0)
+            stop = (high - first * tiles).max(0).min(count * tiles)
+            for tile in k.range(start // count, (stop + count - 1) // count):
+                first_unit = first + (start - tile * count).max(0)
+                end_unit = first + (stop - tile * count).min(count)
+                yield tile, first_unit * unit, (end_unit * unit).min(live)
 
 
 @dataclass(frozen=True)
 class ShortMatmul(Kernel):
-    """Takes a few f32 rows.
+    """A decode step's few rows, with the work divided by columns.
 
-    Each workgroup prepares the rows for itself, which costs less than another dispatch.
+    With `prepares` it takes f32 rows. Each workgroup then normalises and quantises them for
+    itself, which costs less than another dispatch.
     """
 
     name = "short_matmul"
     spec: MatmulSpec
-    norm: NormSpec | None
     rows: int
+    prepares: bool
+    norm: NormSpec | None = None
 
     @property
     def label(self) -> str:
@@ -145,14 +200,36 @@ class ShortMatmul(Kernel):
     def groups_per_worker(self) -> int:
         return 1
 
+    @property
+    def _divides_tiles(self) -> bool:
+        """A wide product has tiles enough for any machine."""
+        return self.spec.rows_out.bits == 32 and self.spec.matrix.tiles < 256
+
+    def pieces(self, rows: int) -> int:
+        return ceil_div(self.spec.matrix.outputs, STRIP if self._divides_tiles else TILE)
+
     def emit(self, k: Emitter) -> None:
         layout = self.spec.rows_in
-        live, x = k.input("live", "i32").index(0), k.input("x")
+        live = k.input("live", "i32").index(0)
+        x = k.input("x", "f32" if self.prepares else layout.element)
         norm = RowNorm(k, self.norm, layout.width)
-        write_tile = TileWriter(k, self.spec)
-        prepared = k.scratch(self.rows * layout.words, layout.element)
-        write_tile.prefetch(k.first_share(self.spec.matrix.tiles))
-        for row in k.range(0, live):
-            write_row(k, prepared + row * layout.words, layout, norm.reader(x + row * layout.width))
-        for tile in k.share(self.spec.matrix.tiles):
-            write_tile(prepared, 0, live, tile)
+        writer = TileWriter(k, self.spec, self.rows)
+        low, high = k.share_bounds(self.pieces(self.rows))
+        writer.prefetch(low // _STRIPS if self._divides_tiles else low)
+        if self.prepares:
+            floats, x = x, k.scratch(self.rows * layout.words, layout.element)
+            for row in k.range(0, live):
+                write_row(
+                    k, x + row * layout.words, layout, norm.reader(floats + row * layout.width)
+                )
+        if not self._divides_tiles:
+            for tile in k.range(low, high):
+                writer.write_tile(x, 0, live, tile)
+            return
+        for tile in k.range(low // _STRIPS, high.ceil_div(_STRIPS)):
+            start, stop = low.max(tile * _STRIPS), high.min((tile + 1) * _STRIPS)
+            with k.when((stop - start).equals(_STRIPS)):
+                writer.write_tile(x, 0, live, tile)
+            with k.when(stop - start < _STRIPS):
+                for strip in k.range(start, stop):
+                    writer.write_strip(x, live, strip)

@@ -10,8 +10,9 @@ from vlmc_compiler.codegen.values import Value
 from vlmc_graphs.batch import Activation
 
 LOG2_E = log2(e)
+NO_SCORE_YET = -1e30  # a softmax's maximum before any key; finite, so that differences are not NaN
 # Adding this leaves a float's nearest integer in the low bits of its mantissa.
-_ROUNDER = 1.5 * 2**23
+ROUNDER = 1.5 * 2**23
 _ROUNDER_BITS = 0x4B400000
 # Abramowitz and Stegun 7.1.26, with an error below 1.5e-7.
 _ERFC_RATE = 0.3275911
@@ -20,14 +21,14 @@ _ERFC_TERMS = (0.0, 0.254829592, -0.284496736, 1.421413741, -1.453152027, 1.0614
 
 def round_to_int(x: Value, scale: Value) -> Value:
     """The i32 nearest to x * scale, which must be below 2^22 in size."""
-    return x.fma(scale, _ROUNDER).bits_as("i32") - _ROUNDER_BITS
+    return x.fma(scale, ROUNDER).bits_as("i32") - _ROUNDER_BITS
 
 
 def exp2(x: Value, degree: int = 6) -> Value:
     """2^x for x <= 127. It is exactly 1 at 0, and exactly 0 from -127 down."""
     x = x.max(-127.0)
-    rounded = x + (_ROUNDER + 127)  # the low bits are the biased exponent of the result
-    fraction = x - (rounded - (_ROUNDER + 127))
+    rounded = x + (ROUNDER + 127)  # the low bits are the biased exponent of the result
+    fraction = x - (rounded - (ROUNDER + 127))
     return _polynomial(fraction, _exp2_terms(degree)) * (rounded.bits_as("i32") << 23).bits_as(
         "f32"
     )
@@ -44,25 +45,30 @@ def softplus(x: Value) -> Value:
     return x.max(0.0) + ratio * _polynomial(ratio * ratio, [2 / n for n in range(1, 17, 2)])
 
 
-def activate(x: Value, activation: Activation | None) -> Value:
+def activate(x: Value, activation: Activation | None, degree: int = 6) -> Value:
+    """`degree` is that of the exponential's polynomial: 3 is good to 1e-4."""
+
+    def swish(exponent: Value) -> Value:
+        return x / _logistic_divisor(exponent, degree)
+
     match activation:
         case None:
             return x
         case "silu":
-            return x / _logistic_divisor(x * -LOG2_E)
+            return swish(x * -LOG2_E)
         case "quick_gelu":
-            return x / _logistic_divisor(x * (-1.702 * LOG2_E))
+            return swish(x * (-1.702 * LOG2_E))
         case "gelu_tanh":
             slope = -2 * sqrt(2 / pi) * LOG2_E
-            return x / _logistic_divisor(x * (x * x).fma(0.044715 * slope, slope))
+            return swish(x * (x * x).fma(0.044715 * slope, slope))
         case "gelu":
             t = 1.0 / x.math("absf").fma(_ERFC_RATE / sqrt(2), 1.0)
-            tail = _polynomial(t, _ERFC_TERMS) * exp2(x * x * (-LOG2_E / 2)) * 0.5
+            tail = _polynomial(t, _ERFC_TERMS) * exp2(x * x * (-LOG2_E / 2), degree) * 0.5
             return x * (x < 0.0).select(tail, 1.0 - tail)
 
 
-def _logistic_divisor(exponent: Value) -> Value:
-    return exp2(exponent.min(126.0)) + 1.0
+def _logistic_divisor(exponent: Value, degree: int = 6) -> Value:
+    return exp2(exponent.min(126.0), degree) + 1.0
 
 
 @cache

@@ -5,8 +5,13 @@ from dataclasses import dataclass
 from functools import reduce
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
-from vlmc_compiler.codegen.values import FLOATS, LANES, Index, Value, concatenate
-from vlmc_compiler.cpu.kernels.numerics import round_to_int
+from vlmc_compiler.codegen.values import FLOATS, LANES, Index, Value
+from vlmc_compiler.cpu.kernels.activations import (
+    levels_per_unit,
+    rotate,
+    store_floats,
+    store_levels,
+)
 from vlmc_compiler.cpu.row_layout import RowLayout
 from vlmc_compiler.weights.formats import GROUP
 
@@ -76,38 +81,42 @@ def read_group(k: Emitter, read: Reader, at: Index, count: int) -> list[Value]:
     ]
 
 
-def write_group(
-    row: Buffer, layout: RowLayout, at: Index, vectors: Sequence[Value], count: int
-) -> None:
-    """Store the group that starts at element `at`. Lanes beyond `count` must hold zeros."""
-    if layout.bits == 32:
-        for start, vector in zip(range(0, count, LANES), vectors, strict=False):
-            row.store(at + start, vector, count - start)
-        return
-    # The scale comes from the group's own largest value, so no input can overflow.
-    limit = 127 if layout.form == "bytes" else 127 * 256
-    sizes = reduce(Value.max, (vector.math("absf") for vector in vectors))
-    largest = sizes.reduce(Value.max).max(1e-30)
-    inverse = float(limit) / largest
-    integers = [round_to_int(vector, inverse) for vector in vectors]
-    if layout.form == "pairs":
-        packed = concatenate([vector.to("i16") for vector in integers])
-        packed = packed.shuffle([*range(0, GROUP, 2), *range(1, GROUP, 2)])
-    else:
-        # The low byte counts as signed, so the high one rounds.
-        high = [(vector + 128) >> 8 for vector in integers] if layout.form == "planes" else []
-        packed = concatenate([vector.to("i8") for vector in (*high, *integers)])
-    group = at // GROUP
-    row.store(group * layout.group_words, packed.bits_as("i32"))
-    row[layout.scales_at + 2 * group] = (largest * (1 / limit)).bits_as("i32")
-    row[layout.scales_at + 2 * group + 1] = (
-        reduce(Value.__add__, integers).sum() * -layout.weight_zero
-    )
+class GroupQuantizer:
+    """Quantises a list of groups in three short loops.
+
+    One group's steps form a long chain, so a single loop would leave the processor waiting.
+    """
+
+    def __init__(self, k: Emitter, layout: RowLayout, capacity: int) -> None:
+        self.k, self.layout = k, layout
+        self.rotated, self.factors = k.scratch(capacity * GROUP), k.scratch(capacity * LANES)
+
+    def put(self, number: Index, vectors: Sequence[Value]) -> None:
+        """Lanes beyond the row's width must hold zeros."""
+        store_floats(self.rotated, number * GROUP, rotate(self.layout, vectors), GROUP)
+
+    def write(self, count: Index, place: Callable[[Value], tuple[Buffer, Index]]) -> None:
+        """`place` gives the row that a group goes to, and the element at which it starts."""
+        for number in self.k.range(0, count):
+            self.factors.store(number * LANES, levels_per_unit(self.layout, self._vectors(number)))
+        for number in self.k.range(0, count):
+            row, at = place(number)
+            factor = self.factors.load(number * LANES)
+            store_levels(row, self.layout, at, self._vectors(number), factor)
+
+    def _vectors(self, number: Value) -> list[Value]:
+        return read_group(self.k, self.rotated.load, number * GROUP, GROUP)
 
 
 def write_row(k: Emitter, row: Buffer, layout: RowLayout, read: Reader) -> None:
+    if layout.bits == 32:
+        for at, count in k.chunks(layout.width, size=GROUP):
+            store_floats(row, at, read_group(k, read, at, count), count)
+        return
+    quantizer = GroupQuantizer(k, layout, layout.groups)
     for at, count in k.chunks(layout.width, size=GROUP):
-        write_group(row, layout, at, read_group(k, read, at, count), count)
+        quantizer.put(at // GROUP, read_group(k, read, at, count))
+    quantizer.write(layout.groups, lambda group: (row, group * GROUP))
 
 
 @dataclass(frozen=True)
@@ -118,6 +127,9 @@ class PrepareRows(Kernel):
     layout: RowLayout
     norm: NormSpec | None = None
     gathers: bool = False
+
+    def pieces(self, rows: int) -> int:
+        return rows
 
     def emit(self, k: Emitter) -> None:
         live, x = k.input("live", "i32"), k.input("x")

@@ -1,0 +1,216 @@
+"""The tower's attention on byte dot products, with a running softmax.
+
+A block of queries lies along the lanes, so the softmax needs no reduction across a vector. For each
+page it computes scores[line][query], then probabilities[quad of lines][query] as bytes, and adds
+to output[channel][query].
+"""
+
+from dataclasses import dataclass
+from functools import reduce
+
+from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
+from vlmc_compiler.codegen.values import F32, FLOATS, LANES, WORDS, Index, Value
+from vlmc_compiler.cpu.kernels.heads import Context, HeadReader
+from vlmc_compiler.cpu.kernels.int8_keys import (
+    PAGE_QUADS,
+    PROBABILITY_LANES,
+    HeadQuantizer,
+    Int8Pages,
+)
+from vlmc_compiler.cpu.kernels.numerics import LOG2_E, NO_SCORE_YET, ROUNDER, exp2
+from vlmc_compiler.cpu.kernels.tiles import accumulate, column_runs
+from vlmc_compiler.weights.formats import ceil_div
+from vlmc_graphs.batch import PAGE_ROWS
+
+_QUERIES = 64  # that share one pass over the keys
+
+
+@dataclass(frozen=True)
+class AttendInt8(Kernel):
+    """y is [rows, q_heads * head_dim]."""
+
+    name = "attention"
+    pages: Int8Pages
+
+    @property
+    def groups_per_worker(self) -> int:
+        return 6
+
+    def pieces(self, rows: int) -> int:
+        return ceil_div(rows, _QUERIES) * self.pages.spec.q_heads
+
+    def emit(self, k: Emitter) -> None:
+        pages, spec = self.pages, self.pages.spec
+        assert not spec.gated
+        context, reader = Context(k, spec), HeadReader(k, spec, "q_norm")
+        keys, values, out = k.input("keys", "i32"), k.input("values", "i32"), k.output("y")
+        block, blocks = _QueryBlock(k, pages), context.live.ceil_div(_QUERIES)
+        for item in k.share(blocks * spec.q_heads):
+            head, start = item // blocks, item % blocks * _QUERIES
+            last = (start + _QUERIES).min(context.live) - 1
+            block.begin(context, reader, start, last, head)
+            (low, first_high), (last_low, high) = context.visible(start), context.visible(last)
+            for page in k.range(low // PAGE_ROWS, high.ceil_div(PAGE_ROWS)):
+                number = page * spec.kv_heads + head // (spec.q_heads // spec.kv_heads)
+                base = page * PAGE_ROWS
+                block.compute_scores(keys + number * pages.key_words)
+                with k.when((base < last_low) | (base + PAGE_ROWS > first_high)):
+                    block.mask(base)
+                for query in k.range(0, _QUERIES, LANES):
+                    block.softmax(query)
+                block.add_values(values + number * pages.value_words)
+            block.finish(out + (start * spec.q_heads + head) * spec.head_dim, last + 1 - start)
+
+
+class _QueryBlock:
+    def __init__(self, k: Emitter, pages: Int8Pages) -> None:
+        self.k, self.pages, self.isa, self.spec = k, pages, pages.isa, pages.spec
+        self.queries = k.scratch(pages.key_quads * _QUERIES, "i32")
+        self.scores = k.scratch(PAGE_ROWS * _QUERIES)
+        self.probabilities = k.scratch(PAGE_QUADS * _QUERIES, "i32")
+        self.output = k.scratch(self.spec.head_dim * _QUERIES)
+        self.low, self.high = k.scratch(_QUERIES, "i32"), k.scratch(_QUERIES, "i32")
+        self.query_scale, self.row_max, self.row_sum = (k.scratch(_QUERIES) for _ in range(3))
+        # What the output so far, and this page's integer sums, are multiplied by.
+        self.rescale, self.gain = k.scratch(_QUERIES), k.scratch(_QUERIES)
+
+    def begin(
+        self, context: Context, reader: HeadReader, start: Value, last: Value, head: Value
+    ) -> None:
+        k, pages = self.k, self.pages
+        quantize, quads = HeadQuantizer(k, pages, reader), k.scratch(pages.key_quads, "i32")
+        for query in k.range(0, _QUERIES):
+            row = (start + query).min(last)
+            levels, scale = quantize(row, head, self.spec.head_dim**-0.5 * LOG2_E)
+            for number, level in enumerate(levels):
+                quads.store(4 * number, (level + pages.query_zero).to("i8").bits_as("i32"))
+            for quad in range(pages.key_quads):
+                self.queries[quad * _QUERIES + query] = quads[quad]
+            self.query_scale[query] = scale
+            self.low[query], self.high[query] = context.visible(row)
+            self.row_max[query], self.row_sum[query] = (
+                k.constant(NO_SCORE_YET, F32),
+                k.constant(0, F32),
+            )
+        for at in k.range(0, self.spec.head_dim * _QUERIES, LANES):
+            self.output.store(at, k.constant(0, FLOATS))
+
+    def compute_scores(self, keys: Buffer) -> None:
+        """They still lack the queries' scales."""
+        for first, height in self.k.chunks(PAGE_ROWS, size=self.isa.tile_rows[0]):
+            for run in column_runs(self.k, self.isa, height, _QUERIES):
+                self._score_tile(keys, first, height, [at for at, _ in run])
+
+    def _score_tile(self, keys: Buffer, first: Index, height: int, columns: list[Index]) -> None:
+        pages = self.pages
+        lines = [keys + (first + line) * pages.line_words for line in range(height)]
+        sums = accumulate(
+            self.k,
+            [[line[pages.key_quads + 1].spread()] * len(columns) for line in lines],
+            ceil_div(self.spec.head_dim, 4),
+            lambda line, quad: lines[line][quad],
+            lambda quad: [self.queries.load(quad * _QUERIES + at) for at in columns],
+            self.isa.dot_bytes,
+        )
+        for line, vectors in enumerate(sums):
+            scale = lines[line][pages.key_quads].bits_as("f32")
+            for at, vector in zip(columns, vectors, strict=True):
+                score = self.isa.widen(vector).to("f32") * scale
+                self.scores.store((first + line) * _QUERIES + at, score)
+
+    def mask(self, base: Value) -> None:
+        for line in self.k.range(0, PAGE_ROWS):
+            index = (base + line).to("i32")
+            for at in range(0, _QUERIES, LANES):
+                seen = (self.low.load(at) <= index) & (self.high.load(at) > index)
+                place = line * _QUERIES + at
+                self.scores.store(place, seen.select(self.scores.load(place), float("-inf")))
+
+    def softmax(self, query: Value) -> None:
+        """Sixteen queries. Probabilities are rounded against their page's own maximum, so that
+        faint pages keep their precision."""
+        k, scores, scale = self.k, self.scores + query, self.query_scale.load(query)
+        maxima = [k.variable(k.constant(NO_SCORE_YET, FLOATS)) for _ in range(4)]
+        for line in k.range(0, PAGE_ROWS, 4, maxima):
+            for offset, largest in enumerate(maxima):
+                largest.set(largest.value.max(scores.load((line + offset) * _QUERIES)))
+        top = reduce(Value.max, (largest.value for largest in maxima))
+
+        total = k.variable(k.constant(0, FLOATS))
+        squares = [k.variable(k.constant(0, FLOATS)) for _ in range(2)]
+        for line in k.range(0, PAGE_ROWS, 4, [total, *squares]):
+            places = [(line + byte) * _QUERIES for byte in range(4)]
+            weights = [exp2((scores.load(at) - top) * scale, degree=2) for at in places]
+            for byte, (at, weight) in enumerate(zip(places, weights, strict=True)):
+                scores.store(at, weight)
+                squares[byte // 2].set(weight.fma(weight, squares[byte // 2].value))
+            total.set(total.value + ((weights[0] + weights[1]) + (weights[2] + weights[3])))
+
+        per_unit = self._levels_per_unit(squares[0].value.max(squares[1].value))
+        for quad in k.range(0, PAGE_QUADS):
+            weights = [scores.load((4 * quad + byte) * _QUERIES) for byte in range(4)]
+            self.probabilities.store(quad * _QUERIES + query, _unsigned_bytes(weights, per_unit))
+
+        old_max = self.row_max.load(query)
+        page_max = (total.value > 0.0).select(top * scale, NO_SCORE_YET)
+        new_max = old_max.max(page_max)
+        rescale, gain = exp2(old_max - new_max), exp2(page_max - new_max)
+        self.row_max.store(query, new_max)
+        self.row_sum.store(query, self.row_sum.load(query).fma(rescale, total.value * gain))
+        self.rescale.store(query, rescale)
+        self.gain.store(query, gain / per_unit)
+
+    def _levels_per_unit(self, longest_squared: Value) -> Value:
+        """For probabilities of at most 1."""
+        most = longest_squared.like(127 if self.isa.byte_dot == "signed" else 255)
+        if not self.pages.is_narrow:
+            return most
+        limit = PROBABILITY_LANES.before_rounding(PROBABILITY_LANES.weight_length)
+        return most.min(limit / longest_squared.max(1.0).math("sqrt"))
+
+    def add_values(self, values: Buffer) -> None:
+        for first, height in self.k.chunks(self.spec.head_dim, size=self.isa.tile_rows[0]):
+            for run in column_runs(self.k, self.isa, height, _QUERIES):
+                self._value_tile(
+                    values + first, self.output + first * _QUERIES, height, [at for at, _ in run]
+                )
+
+    def _value_tile(
+        self, values: Buffer, output: Buffer, height: int, columns: list[Index]
+    ) -> None:
+        stride = self.spec.padded_dim
+        sums = accumulate(
+            self.k,
+            [[self.k.constant(0, WORDS)] * len(columns)] * height,
+            PAGE_QUADS,
+            lambda channel, quad: values[quad * stride + channel],
+            lambda quad: [self.probabilities.load(quad * _QUERIES + at) for at in columns],
+            self.isa.dot_bytes,
+        )
+        for channel, vectors in enumerate(sums):
+            scale = values[PAGE_QUADS * stride + channel].bits_as("f32")
+            for at, vector in zip(columns, vectors, strict=True):
+                place = channel * _QUERIES + at
+                kept = output.load(place) * self.rescale.load(at)
+                added = self.isa.widen(vector).to("f32") * scale
+                output.store(place, added.fma(self.gain.load(at), kept))
+
+    def finish(self, out: Buffer, rows: Value) -> None:
+        k, dim = self.k, self.spec.head_dim
+        for at in k.range(0, _QUERIES, LANES):
+            inverse = 1.0 / self.row_sum.load(at)
+            for place in k.range(at, dim * _QUERIES, _QUERIES):
+                self.output.store(place, self.output.load(place) * inverse)
+        for query in k.range(0, rows):
+            for first, count in k.chunks(dim, size=8):
+                for channel in (first + offset for offset in range(count)):
+                    out[query * self.spec.q_heads * dim + channel] = self.output[
+                        channel * _QUERIES + query
+                    ]
+
+
+def _unsigned_bytes(values: list[Value], per_unit: Value) -> Value:
+    """Four vectors' levels, each from 0 to 255, as the bytes of one."""
+    a, b, c, d = (value.fma(per_unit, ROUNDER).bits_as("i32") for value in values)
+    # The rounder's own bits start at bit 22, so a shift of 16 drops them.
+    return ((a | (b << 8)) & 0xFFFF) | (c << 16) | (d << 24)
