@@ -25,8 +25,9 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-bench
-	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS)
+bench: .venv/installed-bench .venv/openvino
+	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS) \
+		$(addprefix --target=,$(TARGETS))
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
@@ -40,3 +41,8 @@ $(BIN)/pip:
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --only-binary :all: --target $@ \
 		--platform manylinux_2_28_aarch64 $$(grep -o 'iree-base-runtime==[0-9.]*' pyproject.toml)
+
+# Both packages require a telemetry package, and work without it. The bench extra has the rest.
+.venv/openvino: .venv/installed-bench
+	$(BIN)/pip install --quiet --no-deps openvino==2026.5.1 nncf==3.4.0
+	touch $@

@@ -1,5 +1,6 @@
-"""Times vlmc beside llama.cpp and transformers. `make bench PARTS="smolvlm q4"` runs some parts."""
+"""Times vlmc beside its peers. See docs/performance.md."""
 
+import argparse
 import json
 import subprocess
 import sys
@@ -7,24 +8,32 @@ import time
 from contextlib import ExitStack
 from functools import partial
 from math import prod
-from pathlib import Path
 from statistics import median
 
 import numpy as np
-from PIL import Image
 
 import models
+import peers
+import scaling
 import serving
-from contenders import THREADS, LlamaCpp, Transformers, Vlmc, contender
+from contenders import THREADS, Transformers, Vlmc, contender
+from instructions import timed_targets
 from machine import Machine
+from peers import (
+    FAST_ROUNDS,
+    IMAGES,
+    LABELS,
+    SLOW_ROUNDS,
+    TOKENS,
+    llama_variants,
+    square,
+    text_runs,
+)
 from support.commands import VLMC, vlmc
-from support.pictures import encoded
 from table import Table, in_turn, medians
 from vlmc.artifact.reader import Artifact
-from vlmc.engine.sampling import log_softmax
+from vlmc.engine.sampling import Sampler, SamplingParams, log_softmax
 
-SLOW_ROUNDS, FAST_ROUNDS, TOKENS = 3, 9, 64
-SAMPLE = Path("docs/sample.png").read_bytes()
 QUESTIONS = [
     "Why is the sky blue?",
     "Write a letter to a friend about your holiday.",
@@ -41,51 +50,6 @@ messages = [{"role": "user", "content": "Hello"}]
 inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
 print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush=True)
 """
-
-
-def square(side):
-    return encoded(Image.open("docs/sample.png").convert("RGB").resize((side, side)))
-
-
-def llama_variants(stack, name, kind):
-    """Flash attention is not always its faster setting."""
-    path = models.gguf(name) / f"{kind}.gguf"
-    return {
-        f"llama.cpp {kind.upper()}{label}": stack.enter_context(contender(LlamaCpp, path, None, on))
-        for label, on in (("", True), (", no flash attention", False))
-    }
-
-
-def text_runs(contenders, length, tokens, rounds=FAST_ROUNDS):
-    for call in contenders.values():
-        call("text", 8, 2)
-    return in_turn(rounds, **{n: partial(c, "text", length, tokens) for n, c in contenders.items()})
-
-
-def image_runs(contenders, image, rounds=SLOW_ROUNDS):
-    results = in_turn(rounds, **{n: partial(c, "image", image, 1) for n, c in contenders.items()})
-    lengths = [runs[0].prompt_tokens for runs in results.values()]
-    assert max(lengths) - min(lengths) <= 2, f"the prompts differ: {lengths}"  # line breaks
-    return medians(results, "ttft_s"), lengths[0]
-
-
-def smolvlm(table):
-    folder = models.gguf("smolvlm")
-    with ExitStack() as stack:
-        ours = {"vlmc": stack.enter_context(contender(Vlmc, models.artifact("smolvlm")))}
-        peers = {
-            "llama.cpp": contender(LlamaCpp, folder / "q8_0.gguf", folder / "tower.gguf"),
-            "transformers": contender(Transformers, models.checkpoint("smolvlm")),
-        }
-        peers = {name: stack.enter_context(peer) for name, peer in peers.items()}
-        seconds, length = image_runs(ours | peers, SAMPLE)
-        table.sooner("SmolVLM: first token, 13 tiles", seconds, 2)
-        texts = ours | llama_variants(stack, "smolvlm", "q8_0")
-        for context in (length, 32):
-            rates = medians(text_runs(texts, context, TOKENS), "decode_tok_s")
-            table.faster(f"SmolVLM: decode after {context} tokens", rates, 1.3)
-        prefill = medians(text_runs(texts, 512, 1, 5), "ttft_s")
-        table.faster("SmolVLM: 512-token prefill", {n: 512 / s for n, s in prefill.items()}, 2)
 
 
 def decoder_bytes(artifact):
@@ -111,13 +75,12 @@ def peak_memory(artifact, image):
     return json.loads(result.stdout)["peak_memory_mb"]
 
 
-def real_size(table, name, label, image, target):
+def resources(table, name):
+    """Peak memory, and the share of the machine's bandwidth that decoding uses."""
+    label, image = LABELS[name], IMAGES[name]
     artifact, machine = models.artifact(name), Machine()
-    with ExitStack() as stack:
-        ours = stack.enter_context(contender(Vlmc, artifact))
-        with contender(Transformers, models.checkpoint(name)) as peer:
-            seconds, length = image_runs({"vlmc": ours, "transformers": peer}, image, FAST_ROUNDS)
-        table.sooner(f"{label}: first token", seconds, target)
+    with contender(Vlmc, artifact) as ours:
+        length = ours("image", image, 1).prompt_tokens
         peak = peak_memory(artifact, image)
         weights = Artifact(artifact).manifest.files["weights.safetensors"].size
         allowed = (weights + step_bytes(artifact, length) - step_bytes(artifact, 0)) / 1e6 + 400
@@ -129,10 +92,6 @@ def real_size(table, name, label, image, target):
         used = medians(runs, "decode_tok_s")["vlmc"] * step_bytes(artifact, 32 + TOKENS / 2) / 1e9
         against = f"bandwidth {read:.1f} GB/s"
         table.row(f"{label}: decode reads", f"{used:.1f} GB/s", against, used / read, 0.8)
-        if name == "interleave":
-            texts = {"vlmc": ours} | llama_variants(stack, name, "q8_0")
-            rates = medians(text_runs(texts, 32, TOKENS, 5), "decode_tok_s")
-            table.faster(f"{label}: decode", rates, 1)
 
 
 def start_up(table):
@@ -168,13 +127,13 @@ def memory_growth(table):
 
     qwen = models.artifact("qwen3.5")
     pairs = {
-        "context, 800 to 8,000": [growth(qwen, "text", n, 1) for n in (800, 8000)],
-        "image tokens, 196 to 1,936": [
+        ("a context of 8,000", "800"): [growth(qwen, "text", n, 1) for n in (800, 8000)],
+        ("1,936 image tokens", "196"): [
             growth(qwen, "image", square(n), 1, 2000) for n in (448, 1408)
         ],
     }
-    for work, (small, large) in pairs.items():
-        figures = f"{large:.0f} MB", f"{small:.0f} MB"
+    for (work, less), (small, large) in pairs.items():
+        figures = f"{large:.0f} MB", f"vlmc at {less}: {small:.0f} MB"
         table.row(f"Qwen3.5-0.8B: memory added by {work}", *figures, large / small, 10, True)
 
 
@@ -229,28 +188,63 @@ def speculation(table):
             table.row(f"SmolVLM speculation: {work}", *figures, on / off, target)
 
 
-PARTS = {
-    "smolvlm": smolvlm,
-    "interleave": lambda table: real_size(table, "interleave", "Interleave-0.5B", SAMPLE, 1.7),
-    "qwen3.5": lambda table: real_size(table, "qwen3.5", "Qwen3.5-0.8B", square(512), 2.2),
+def sampling(table):
+    """On normal logits, whose wide nucleus is the hard case, and on peaked ones like a model's."""
+    noise = np.random.default_rng(0).normal(0, 2.5, 248_320).astype(np.float32)
+    peaked = noise.copy()
+    peaked[::25_000] = np.arange(12, 22)
+    sampler = Sampler(SamplingParams(temperature=0.8, top_p=0.95, seed=0), [])
+
+    def milliseconds(logits):
+        logits, start = logits.copy(), time.perf_counter()
+        sampler(logits)
+        return 1e3 * (time.perf_counter() - start)
+
+    for name, logits in (("normal", noise), ("peaked", peaked)):
+        taken = np.mean([milliseconds(logits) for _ in range(500)])
+        table.row(
+            f"Top-p sampling of 248,320 {name} logits", f"{taken:.2f} ms", "1 ms", taken, 1, True
+        )
+
+
+# These run once for each target.
+TARGET_PARTS = {
+    "smolvlm": peers.smolvlm,
+    "tower": peers.tower,
+    "interleave": partial(peers.real_size, "interleave"),
+    "qwen3.5": partial(peers.real_size, "qwen3.5"),
+}
+HOST_PARTS = {
+    "resources": lambda table: [resources(table, name) for name in ("interleave", "qwen3.5")],
     "start": start_up,
     "memory": memory_growth,
     "q4": q4,
     "speculation": speculation,
+    "sampling": sampling,
     "server": lambda table: serving.measure(table, SLOW_ROUNDS),
+    "scaling": scaling.measure,
 }
 
 
 def main():
-    if unknown := set(sys.argv[1:]) - set(PARTS):
-        sys.exit(f"no part is named {min(unknown)}; the parts are {', '.join(PARTS)}")
+    known = [*TARGET_PARTS, *HOST_PARTS]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=known, help=", ".join(known))
+    parser.add_argument("--target", action="append", choices=timed_targets())
+    arguments = parser.parse_args()
+    if unknown := set(arguments.parts) - set(known):
+        parser.error(f"no part is named {min(unknown)}; the parts are {', '.join(known)}")
     machine, table = Machine(), Table()
     peaks = ", ".join(f"{rate / 1e9:.0f} Gop/s {form}" for form, rate in machine.peaks().items())
     print(f"{THREADS} threads: {machine.bandwidth() / 1e9:.1f} GB/s read, {peaks}\n")
     del machine
     table.start()
-    for name in sys.argv[1:] or PARTS:
-        PARTS[name](table)
+    for name in arguments.parts:
+        if name in HOST_PARTS:
+            HOST_PARTS[name](table)
+            continue
+        for target in arguments.target or timed_targets():
+            TARGET_PARTS[name](table, target)
     if table.speedups:
         table.chart(models.HOME / "performance.png")
 

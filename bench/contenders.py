@@ -1,21 +1,24 @@
-"""The three engines behind one interface. Each lives in its own process, loaded and warm."""
+"""The engines behind one interface. Each lives in its own process, loaded and warm."""
 
 import base64
 import gc
 import io
 import multiprocessing
+import os
 import time
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
+from unittest import mock
 
 import numpy as np
 
 from vlmc import Model
-from vlmc.artifact import cpu
+from vlmc.backend import cores
 from vlmc.bench import workloads
+from vlmc.prompt.messages import read_messages
 
-THREADS = cpu.default_threads()
+THREADS = cores.default_threads()
 
 
 @dataclass(frozen=True)
@@ -58,6 +61,18 @@ class Vlmc:
         steps = [len(r.token_ids) - (r.finish_reason == "length") for r in results]
         seconds = sum(n / r.timings.decode_tok_s for n, r in zip(steps, results, strict=True) if n)
         return [result.token_ids for result in results], sum(steps) / seconds
+
+    def tower(self, tile):
+        """The seconds that one tile takes, and its features."""
+        self.engine.forget()
+        conversation = read_messages(
+            [{"role": "user", "content": [{"type": "image", "image": tile}]}]
+        )
+        [image] = self.engine.prompts.from_chat(conversation, 64).images
+        image.tiles, start = [tile], time.perf_counter()
+        while not self.engine.encoder.has_features(image):
+            self.engine.encoder.advance(image)
+        return time.perf_counter() - start, image.features
 
     def peak_memory(self):
         return workloads.peak_memory()
@@ -156,6 +171,40 @@ class Transformers:
         return expected.tokens, expected.answer, expected.logits
 
 
+class TorchTower:
+    """SmolVLM's tower in f32, which is also the reference for the others."""
+
+    def __init__(self, checkpoint):
+        import torch
+
+        from smolvlm_tower import Tower
+
+        torch.set_num_threads(THREADS)
+        tower = Tower(checkpoint)
+        self.run = torch.no_grad()(lambda pixels: tower(torch.tensor(pixels)).numpy())
+
+    def tower(self, tile):
+        from smolvlm_tower import pixels_of
+
+        start = time.perf_counter()
+        features = self.run(pixels_of(tile))[0]
+        return time.perf_counter() - start, features
+
+
+class OpenVinoTower(TorchTower):
+    def __init__(self, model):
+        import openvino
+
+        # Without the last setting it would take bf16 where the CPU has it.
+        settings = {
+            "PERFORMANCE_HINT": "LATENCY",
+            "INFERENCE_NUM_THREADS": THREADS,
+            "INFERENCE_PRECISION_HINT": "f32",
+        }
+        compiled = openvino.Core().compile_model(model, "CPU", settings)
+        self.run = lambda pixels: compiled(pixels)[0]
+
+
 _loaded = None
 
 
@@ -176,10 +225,11 @@ def _call(method, *arguments):
 
 
 @contextmanager
-def contender(kind, *arguments):
+def contender(kind, *arguments, environment=()):
     """Yields a function that calls one of its methods and waits."""
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        process.submit(_load, kind, *arguments).result()
+        with mock.patch.dict(os.environ, environment):  # the process starts with its first job
+            process.submit(_load, kind, *arguments).result()
 
         def call(method, *arguments):
             time.sleep(0.3)  # the last contender's threads may still be spinning

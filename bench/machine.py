@@ -21,6 +21,9 @@ _OPERATIONS = {"f32": 2, "int16": 4, "int8": 8}  # for each lane
 class Read(Kernel):
     name = "read"
 
+    def pieces(self, rows):
+        return _BLOCKS
+
     def emit(self, k):
         x, out = k.input("x", "i32"), k.output("y", "i32")
         for block in k.share(_BLOCKS):
@@ -35,6 +38,9 @@ class Read(Kernel):
 class Multiply(Kernel):
     name = "multiply"
     form: str
+
+    def pieces(self, rows):
+        return _BLOCKS
 
     def emit(self, k):
         x, out, isa = k.input("x", "i32"), k.output("y", "i32"), host_target().isa
@@ -58,13 +64,13 @@ def _sums():
 
 class Machine:
     def __init__(self):
-        forms = ["f32", "int8" if host_target().isa.has_byte_dot else "int16"]
+        forms = ["f32", "int8" if host_target().isa.byte_dot else "int16"]
         kernels = {"read": Read()} | {form: Multiply(form) for form in forms}
         x = np.broadcast_to(np.int32(1), (_BLOCKS * _BLOCK_WORDS,))
         result = ShapeDtypeStruct((_BLOCKS * LANES,), np.int32)
 
         def dispatching(kernel):
-            return lambda calls, x: calls.dispatch(kernel, x=x, y=result)["y"]
+            return lambda calls, x: calls.dispatch(kernel, 1, x=x, y=result)["y"]
 
         cases = {name: (dispatching(kernel), (x,)) for name, kernel in kernels.items()}
         compiled = Compiled(cases, host_target(), threads=THREADS, takes_calls=True)

@@ -1,12 +1,13 @@
 """The checkpoints and artifacts that the benchmark runs, built under .bench/ on first use."""
 
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 
 from support.checkpoints import write_checkpoint
 from support.real_sizes import REAL_SIZES
 from vlmc.artifact.hub import checkpoint_folder
 from vlmc_compiler.pipeline import compile_model
+from vlmc_compiler.targets import host_target
 
 HOME = Path(".bench")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -15,24 +16,37 @@ SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 def checkpoint(name):
     if name == "smolvlm":
         return checkpoint_folder(SMOLVLM)
-    return _once(HOME / name, lambda folder: write_checkpoint(folder, REAL_SIZES[name]))
+    return once(HOME / name, lambda folder: write_checkpoint(folder, REAL_SIZES[name]))
 
 
 def gguf(name):
     import gguf_files
 
-    return _once(HOME / f"{name}-gguf", lambda folder: gguf_files.convert(checkpoint(name), folder))
+    return once(HOME / f"{name}-gguf", lambda folder: gguf_files.convert(checkpoint(name), folder))
+
+
+def artifact(name, quant="q8", target=None):
+    return _compiled(name, quant, target or host_target().name)
 
 
 @cache
-def artifact(name, quant="q8"):
+def _compiled(name, quant, target):
     """Compiled afresh in each run, so that it is today's code that is timed."""
-    output = HOME / f"{name}-{quant}"
-    return compile_model(str(checkpoint(name)), output, quant, module_cache=HOME / "modules")
+    output = HOME / f"{name}-{quant}-{target}"
+    return compile_model(
+        str(checkpoint(name)), output, quant, targets=[target], module_cache=HOME / "modules"
+    )
 
 
-def _once(folder, build):
+def once(folder, build):
     if not folder.exists():
-        build(partial := folder.with_name(f"{folder.name}.partial"))
-        partial.rename(folder)
+        unfinished = folder.with_name(f"{folder.name}.partial")
+        build(unfinished)
+        unfinished.rename(folder)
     return folder
+
+
+def openvino_towers():
+    from smolvlm_tower import write_openvino_models
+
+    return once(HOME / "smolvlm-openvino", partial(write_openvino_models, checkpoint("smolvlm")))

@@ -31,16 +31,16 @@ class Table:
         """Against the fastest peer."""
         ours = seconds.pop("vlmc")
         peers = ", ".join(f"{name} {value:.2f} s" for name, value in seconds.items())
-        self._speedup(work, f"{ours:.2f} s", peers, min(seconds.values()) / ours, target)
+        self.speedup(work, f"{ours:.2f} s", peers, min(seconds.values()) / ours, target)
 
     def faster(self, work, rates, target):
         ours, best = rates.pop("vlmc"), max(rates, key=rates.get)
         peer = f"{best} {rates[best]:.1f} tok/s"
-        self._speedup(work, f"{ours:.1f} tok/s", peer, ours / rates[best], target)
+        self.speedup(work, f"{ours:.1f} tok/s", peer, ours / rates[best], target)
 
-    def _speedup(self, work, ours, against, ratio, target):
+    def speedup(self, work, ours, against, ratio, target):
         self.row(work, ours, against, ratio, target)
-        self.speedups.append((work, ratio, target))
+        self.speedups.append((work, ratio))
 
     def chart(self, path):
         import matplotlib
@@ -48,10 +48,9 @@ class Table:
         matplotlib.use("agg")
         from matplotlib import pyplot
 
-        works, ratios, targets = zip(*reversed(self.speedups), strict=True)
-        figure, axes = pyplot.subplots(figsize=(8, 0.36 * len(works) + 1), layout="constrained")
+        works, ratios = zip(*reversed(self.speedups), strict=True)
+        figure, axes = pyplot.subplots(figsize=(9, 0.3 * len(works) + 1), layout="constrained")
         axes.bar_label(axes.barh(works, ratios, color="#3b82f6"), fmt="%.2fx", padding=4)
-        axes.scatter(targets, works, marker="|", s=250, color="black", label="target")
         axes.axvline(1, color="grey", linewidth=1, label="the best peer")
         axes.set_xlabel("times as fast as the best peer")
         axes.margins(x=0.12)

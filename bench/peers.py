@@ -1,0 +1,120 @@
+"""The comparisons with llama.cpp, transformers and OpenVINO that run on every target."""
+
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import numpy as np
+from PIL import Image
+
+import models
+from contenders import LlamaCpp, OpenVinoTower, TorchTower, Transformers, Vlmc, contender
+from instructions import environment
+from support.pictures import encoded
+from table import in_turn, medians
+
+SLOW_ROUNDS, FAST_ROUNDS, TOKENS = 3, 9, 64
+LABELS = {"smolvlm": "SmolVLM", "interleave": "Interleave-0.5B", "qwen3.5": "Qwen3.5-0.8B"}
+# The first token's floors: SmolVLM's, and that of the two larger models.
+FLOORS = {
+    "x86-64-v4-vnni": (3.3, 3),
+    "x86-64-v4": (2.4, 1.7),
+    "x86-64-v3-vnni": (3.3, 3),
+    "x86-64-v3": (2.1, 1.7),
+}
+
+
+def square(side):
+    return encoded(Image.open("docs/sample.png").convert("RGB").resize((side, side)))
+
+
+SAMPLE = Path("docs/sample.png").read_bytes()
+IMAGES = {"smolvlm": SAMPLE, "interleave": SAMPLE, "qwen3.5": square(512)}
+
+
+def llama_variants(stack, name, kind, settings=()):
+    """Flash attention is not always its faster setting."""
+    path = models.gguf(name) / f"{kind}.gguf"
+    return {
+        f"llama.cpp {kind.upper()}{label}": stack.enter_context(
+            contender(LlamaCpp, path, None, on, environment=settings)
+        )
+        for label, on in (("", True), (", no flash attention", False))
+    }
+
+
+def text_runs(contenders, length, tokens, rounds=FAST_ROUNDS):
+    for call in contenders.values():
+        call("text", 8, 2)
+    return in_turn(rounds, **{n: partial(c, "text", length, tokens) for n, c in contenders.items()})
+
+
+def first_token(name, target, ours, rounds):
+    """Each engine's median seconds, and the prompt's length."""
+    folder, peer = models.gguf(name), partial(contender, environment=environment(target))
+    with (
+        peer(LlamaCpp, folder / "q8_0.gguf", folder / "tower.gguf") as llama,
+        peer(Transformers, models.checkpoint(name)) as transformers,
+    ):
+        engines = {"vlmc": ours, "llama.cpp": llama, "transformers": transformers}
+        results = in_turn(
+            rounds, **{n: partial(c, "image", IMAGES[name], 1) for n, c in engines.items()}
+        )
+    lengths = [runs[0].prompt_tokens for runs in results.values()]
+    if name == "qwen3.5":  # llama.cpp counts positions, and the image's 16 x 16 tokens take 16
+        lengths[1] += 16 * 16 - 16
+    assert max(lengths) - min(lengths) <= 2, f"the prompts differ: {lengths}"  # line breaks
+    return medians(results, "ttft_s"), lengths[0]
+
+
+def smolvlm(table, target):
+    with ExitStack() as stack:
+        ours = stack.enter_context(contender(Vlmc, models.artifact("smolvlm", target=target)))
+        seconds, length = first_token("smolvlm", target, ours, SLOW_ROUNDS)
+        floor = FLOORS.get(target, (1, 1))[0]
+        table.sooner(f"SmolVLM, {target}: first token, 13 tiles", seconds, floor)
+        texts = {"vlmc": ours} | llama_variants(stack, "smolvlm", "q8_0", environment(target))
+        for context in (length, 32):
+            rates = medians(text_runs(texts, context, TOKENS, 5), "decode_tok_s")
+            table.faster(f"SmolVLM, {target}: decode after {context} tokens", rates, 1)
+
+
+def real_size(name, table, target):
+    with ExitStack() as stack:
+        ours = stack.enter_context(contender(Vlmc, models.artifact(name, target=target)))
+        seconds, _ = first_token(name, target, ours, 5)
+        table.sooner(
+            f"{LABELS[name]}, {target}: first token", seconds, FLOORS.get(target, (1, 1))[1]
+        )
+        texts = {"vlmc": ours} | llama_variants(stack, name, "q8_0", environment(target))
+        rates = medians(text_runs(texts, 32, TOKENS // 2, 5), "decode_tok_s")
+        table.faster(f"{LABELS[name]}, {target}: decode", rates, 1)
+
+
+def tower(table, target):
+    """One tile of a photo that OpenVINO's calibration did not see."""
+    from smolvlm_tower import photo_tile
+
+    peer, folder = partial(contender, environment=environment(target)), models.openvino_towers()
+    engines = {
+        "vlmc": contender(Vlmc, models.artifact("smolvlm", target=target)),
+        "torch f32": peer(TorchTower, models.checkpoint("smolvlm")),
+        "OpenVINO f32": peer(OpenVinoTower, folder / "f32.xml"),
+        "OpenVINO int8": peer(OpenVinoTower, folder / "int8.xml"),
+    }
+    with ExitStack() as stack:
+        tile = photo_tile("rocket.jpg")
+        calls = {n: partial(stack.enter_context(c), "tower", tile) for n, c in engines.items()}
+        runs = in_turn(7, **calls)
+    seconds = {name: median(taken for taken, _ in results) for name, results in runs.items()}
+    exact = runs["torch f32"][0][1]
+
+    def figures(name):
+        features = runs[name][0][1]
+        lengths = np.linalg.norm(features, axis=1) * np.linalg.norm(exact, axis=1)
+        return f"{seconds[name]:.2f} s, cosine {((features * exact).sum(1) / lengths).mean():.4f}"
+
+    against = f"OpenVINO int8 {figures('OpenVINO int8')}; its f32 {seconds['OpenVINO f32']:.2f} s"
+    ratio = seconds["OpenVINO int8"] / seconds["vlmc"]
+    table.speedup(f"SmolVLM, {target}: tower, one tile", figures("vlmc"), against, ratio, 1.2)
