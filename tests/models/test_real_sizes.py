@@ -23,7 +23,10 @@ DEEP = QWEN3_5.changed(
     | {"layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 3}
 )
 # Wide enough for its products to run on bytes, as those of published models do.
-WIDE = DEEP.changed(text_config={"hidden_size": 640, "intermediate_size": 700})
+WIDE = DEEP.changed(
+    text_config={"hidden_size": 640, "intermediate_size": 700},
+    vision_config={"out_hidden_size": 640},
+)
 
 
 @pytest.fixture

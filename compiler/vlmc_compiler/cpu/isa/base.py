@@ -13,6 +13,8 @@ class Isa(ABC):
     accumulators: ClassVar[int]
     # The row counts that kernels have register tiles for, ending in 1.
     tile_rows: ClassVar[tuple[int, ...]]
+    # Steps of a byte product's loop in one pass. It must divide 4.
+    unroll: ClassVar[int] = 1
     # How `dot_bytes` works. "narrow" and "unsigned" read their first operand as unsigned, and
     # "narrow" sums in two wrapping 16-bit lanes for each word.
     byte_dot: ClassVar[Literal["narrow", "unsigned", "signed"] | None] = None

@@ -39,8 +39,9 @@ class Sse(_NarrowSums):
 
 
 class Avx2(_NarrowSums):
-    accumulators = 4
-    tile_rows = (4, 2, 1)
+    accumulators = 6
+    tile_rows = (6, 2, 1)
+    unroll = 2  # its small tile leaves the loop bound by decoding instructions
     registers = 2
     pmaddwd = "llvm.x86.avx2.pmadd.wd"
     pmaddubsw = "llvm.x86.avx2.pmadd.ub.sw"

@@ -7,6 +7,7 @@ to output[channel][query].
 
 from dataclasses import dataclass
 from functools import reduce
+from math import gcd
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
 from vlmc_compiler.codegen.values import F32, FLOATS, LANES, WORDS, Index, Value
@@ -111,6 +112,7 @@ class _QueryBlock:
             lambda line, quad: lines[line][quad],
             lambda quad: [self.queries.load(quad * _QUERIES + at) for at in columns],
             self.isa.dot_bytes,
+            gcd(self.isa.unroll, ceil_div(self.spec.head_dim, 4)),
         )
         for line, vectors in enumerate(sums):
             scale = lines[line][pages.key_quads].bits_as("f32")
@@ -186,6 +188,7 @@ class _QueryBlock:
             lambda channel, quad: values[quad * stride + channel],
             lambda quad: [self.probabilities.load(quad * _QUERIES + at) for at in columns],
             self.isa.dot_bytes,
+            self.isa.unroll,
         )
         for channel, vectors in enumerate(sums):
             scale = values[PAGE_QUADS * stride + channel].bits_as("f32")

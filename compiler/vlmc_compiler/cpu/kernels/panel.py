@@ -165,7 +165,7 @@ class _GroupTile:
             lambda row, step: self.quads[row][half * QUADS + first + step],
             levels,
             self.isa.dot_pairs if self.layout.form == "pairs" else self.isa.dot_bytes,
-            unroll=2 if len(self.quads) == 1 else 1,
+            unroll=2 if len(self.quads) == 1 else self.isa.unroll,
         )
 
     def _levels(self, word: Value, nibble: int, half: int) -> Value:
