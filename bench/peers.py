@@ -83,7 +83,7 @@ def smolvlm(table, target):
 def real_size(name, table, target):
     with ExitStack() as stack:
         ours = stack.enter_context(contender(Vlmc, models.artifact(name, target=target)))
-        seconds, _ = first_token(name, target, ours, 5)
+        seconds, _ = first_token(name, target, ours, SLOW_ROUNDS)
         table.sooner(
             f"{LABELS[name]}, {target}: first token", seconds, FLOORS.get(target, (1, 1))[1]
         )

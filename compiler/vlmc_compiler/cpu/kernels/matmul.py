@@ -17,6 +17,7 @@ from vlmc_graphs.batch import Activation
 _L2_BLOCK_BYTES = 256 << 10  # of the rows that stay in L2 while the matrix streams past
 _L1_BLOCK_ROWS = 48  # whose totals stay in L1 while a panel streams past
 _MEMORY_BOUND_ROWS = 32  # up to here, two workers that read the same panel would lose time
+_WIDE_TILES = 256
 _STRIPS = TILE // STRIP
 
 
@@ -198,12 +199,13 @@ class ShortMatmul(Kernel):
 
     @property
     def groups_per_worker(self) -> int:
-        return 1
+        """Each group prepares the rows again, which only a wide product can afford."""
+        return 1 if self.spec.matrix.tiles < _WIDE_TILES else 4
 
     @property
     def _divides_tiles(self) -> bool:
         """A wide product has tiles enough for any machine."""
-        return self.spec.rows_out.bits == 32 and self.spec.matrix.tiles < 256
+        return self.spec.rows_out.bits == 32 and self.spec.matrix.tiles < _WIDE_TILES
 
     def pieces(self, rows: int) -> int:
         return ceil_div(self.spec.matrix.outputs, STRIP if self._divides_tiles else TILE)

@@ -153,9 +153,7 @@ class _GroupTile:
         def levels(step: Value) -> list[Value]:
             quad = SCALE_WORDS + (first_stored + step) * STRIP
             places = [quad + column * self.matrix.stored_quads for column in self.columns]
-            if half == nibble == 0:
-                for place in places:
-                    self.weights.prefetch(place + prefetch_words(self.matrix))
+            self._prefetch(half * QUADS + first + step)
             return [self._levels(self.weights.load(place), nibble, half) for place in places]
 
         return accumulate(
@@ -167,6 +165,14 @@ class _GroupTile:
             self.isa.dot_pairs if self.layout.form == "pairs" else self.isa.dot_bytes,
             unroll=2 if len(self.quads) == 1 else self.isa.unroll,
         )
+
+    def _prefetch(self, step: Value) -> None:
+        """A later group's weights, in address order and at an even pace over this group's steps."""
+        stored = self.matrix.stored_quads
+        words = len(self.columns) * stored * 8 // self.layout.bits
+        start = SCALE_WORDS + prefetch_words(self.matrix) + self.columns[0] * stored
+        for line in range(0, words, LANES):
+            self.weights.prefetch(start + step * words + line)
 
     def _levels(self, word: Value, nibble: int, half: int) -> Value:
         """The weights of a word, each in the byte or the i16 that the dot product reads."""
