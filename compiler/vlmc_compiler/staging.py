@@ -1,15 +1,14 @@
 """Builds a folder beside its destination and moves it into place only when it is whole."""
 
-import fcntl
 import glob
 import json
-import os
 import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
+from vlmc.artifact.atomic import abandoned, locked
 from vlmc.artifact.manifest import MANIFEST_FILE
 from vlmc.errors import VlmcError
 
@@ -20,13 +19,12 @@ def staged(destination: Path) -> Iterator[Path]:
     require_replaceable(destination)
     destination.parent.mkdir(parents=True, exist_ok=True)
     prefix = f".{destination.name}.partial-"
-    for abandoned in destination.parent.glob(f"{glob.escape(prefix)}*"):
-        with suppress(OSError), _locked(abandoned):  # a running compile still holds its lock
-            shutil.rmtree(abandoned)
+    for leftover in abandoned(destination.parent.glob(f"{glob.escape(prefix)}*")):
+        shutil.rmtree(leftover, ignore_errors=True)
     staging = destination.with_name(prefix + secrets.token_hex(4))
     staging.mkdir()
     try:
-        with _locked(staging):
+        with locked(staging):
             yield staging
             require_replaceable(destination)
             _move_into_place(staging, destination)
@@ -46,16 +44,6 @@ def require_replaceable(destination: Path) -> None:
         raise VlmcError(f"{destination} exists and is not an artifact; choose another output")
     if others := sorted(path.name for path in destination.iterdir() if path.name not in ours):
         raise VlmcError(f"{destination} holds {others[0]}, which replacing it would delete")
-
-
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
 
 
 def _move_into_place(staging: Path, destination: Path) -> None:

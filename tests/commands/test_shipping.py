@@ -150,3 +150,22 @@ def test_installed_outside_the_checkout(zoo, tmp_path):
     call(command, "compile", zoo.checkpoint("llava"))
     assert call(command, "run", *flags) == expected
     shutil.rmtree(tmp_path / "host")
+
+
+def test_a_killed_pack_leaves_nothing_that_the_next_one_does_not_remove(zoo, tmp_path):
+    script = """if True:
+        import pathlib, sys
+        from vlmc.artifact.atomic import replacing
+
+        with replacing(pathlib.Path(sys.argv[1])) as file:
+            print(file.write(b"half"), flush=True)
+            sys.stdin.read()
+    """
+    command, pipes = [sys.executable, "-c", script, tmp_path / "other.vlmc"], subprocess.PIPE
+    with subprocess.Popen(command, stdin=pipes, stdout=pipes) as writer:
+        writer.stdout.readline()
+        vlmc("pack", zoo.artifact("llava"), "-o", tmp_path / "model.vlmc")
+        assert len(list(tmp_path.iterdir())) == 2  # a running one is left alone
+        writer.kill()
+    vlmc("pack", zoo.artifact("llava"), "-o", tmp_path / "model.vlmc")
+    assert [path.name for path in tmp_path.iterdir()] == ["model.vlmc"]
