@@ -5,7 +5,7 @@ merging are both a reshape. It also sends all that depends on the image's shape.
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
@@ -35,10 +35,45 @@ class Block:
     windowed: bool = False
 
     def __call__(self, given: Named) -> Named:
-        rotation = Rotation(given["cos"], given["sin"]) if "cos" in given else None
-        live = given["live"]
+        live, rotation = given["live"], _rotation(given)
         x = self.attention.bidirectional(given["hidden"], live, rotation, given.get("windows"))
         return {"hidden": self.feed_forward(x, live)}
+
+    def stages(self, name: str, rotation: Sequence[str]) -> list[Stage]:
+        windows = ["windows"] if self.windowed else []
+        return [Stage(name, ["live", "hidden", *rotation, *windows], self)]
+
+    def sliced_stages(self, name: str, rotation: Sequence[str]) -> list[Stage]:
+        """The first and the last can run on any rows alone, and the second on one head."""
+        segments = "windows" if self.windowed else "ranges"
+        attend = partial(self._attend_head, segments)
+        return [
+            Stage(f"{name}_project", ["live", "hidden"], self._project),
+            Stage(f"{name}_attend", ["live", "head", *rotation, segments], attend),
+            Stage(f"{name}_finish", ["live", "hidden", "mixed"], self._finish),
+        ]
+
+    def _project(self, given: Named) -> Named:
+        layer = self.attention
+        return {"qkv": ops.linear(given["hidden"], given["live"], layer.project, norm=layer.norm)}
+
+    def _attend_head(self, segments: str, given: Named) -> Named:
+        heads = self.attention.heads
+        assert heads.q_heads == heads.kv_heads
+        one = replace(heads, q_heads=1, kv_heads=1)
+        x, live = given["head"], given["live"]
+        return {
+            "mixed_head": ops.segment_attention(x, live, one, _rotation(given), given[segments])
+        }
+
+    def _finish(self, given: Named) -> Named:
+        live = given["live"]
+        x = ops.linear(given["mixed"], live, self.attention.out, residual=given["hidden"])
+        return {"hidden": self.feed_forward(x, live)}
+
+
+def _rotation(given: Named) -> Rotation | None:
+    return Rotation(given["cos"], given["sin"]) if "cos" in given else None
 
 
 @dataclass(frozen=True)
@@ -77,14 +112,13 @@ class Tower:
         """The outputs that, side by side, make the decoder's embedding rows."""
         return ["features", *(f"deepstack{depth}" for depth in sorted(self.deepstack))]
 
-    def stages(self) -> list[Stage]:
+    def stages(self, sliced: bool = False) -> list[Stage]:
         taps = ["taps", "tap_weights"] if self.positions else []
         coordinates, rotation = (["coordinates"], ["cos", "sin"]) if self.rope else ([], [])
         rows = ["live", "hidden"]
         stages = [Stage("embed", ["live", "patches", *taps, *coordinates], self._embed)]
         for depth, block in enumerate(self.blocks):
-            inputs = [*rows, *rotation, *(["windows"] if block.windowed else [])]
-            stages.append(Stage(f"block{depth}", inputs, block))
+            stages += (block.sliced_stages if sliced else block.stages)(f"block{depth}", rotation)
             if depth in self.deepstack:
                 name = f"deepstack{depth}"
                 stages.append(Stage(name, rows, partial(self.deepstack[depth], name)))

@@ -21,6 +21,7 @@ from vlmc_graphs.vit import Tower
 LANGUAGE_BUCKETS = (4, 32, 256)
 STEP_SEQUENCES = 32
 _SMALLEST_PATCH_BUCKET = 256
+_WHOLE_BUCKETS = 3  # beyond these, a whole block of the tower would stop every stream for too long
 
 Graph = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
@@ -135,28 +136,61 @@ def _trace_step(
 
 
 def trace_vision(tracer: Tracer, tower: Tower, recipe: ImageRecipe, token: int) -> manifest.Vision:
-    buckets = []
-    for rows in _patch_buckets(recipe):
-        known = {
-            tensor.name: tensor
-            for tensor in (
-                _int32("live", 1),
-                _float32("patches", rows, 3 * recipe.patch**2),
-                _int32("taps", rows, 4),
-                _float32("tap_weights", rows, 4),
-                _int32("coordinates", rows, 2),
-                _int32("windows", rows, 2),
-            )
-        }
-        stages = []
-        for stage in tower.stages():
-            inputs = [known[name] for name in stage.inputs]
-            entry = tracer.trace(f"{stage.name}_{rows}", stage.run, inputs)
-            known |= {tensor.name: tensor for tensor in entry.outputs}
-            stages.append(entry)
-        buckets.append(manifest.VisionBucket(rows=rows, stages=tuple(stages)))
+    sizes = _patch_buckets(recipe)
+    buckets = [_trace_whole(tracer, tower, recipe, rows) for rows in sizes[:_WHOLE_BUCKETS]]
+    if len(sizes) > _WHOLE_BUCKETS:
+        buckets.append(_trace_sliced(tracer, tower, recipe, sizes[-1], buckets[-1].rows))
     features = tuple(tower.features)
     return manifest.Vision(token=token, recipe=recipe, features=features, buckets=tuple(buckets))
+
+
+def _trace_whole(
+    tracer: Tracer, tower: Tower, recipe: ImageRecipe, rows: int
+) -> manifest.VisionBucket:
+    known, stages = _host_inputs(recipe, rows), []
+    for stage in tower.stages():
+        inputs = [known[name] for name in stage.inputs]
+        stages.append(tracer.trace(f"{stage.name}_{rows}", stage.run, inputs))
+        known |= {tensor.name: tensor for tensor in stages[-1].outputs}
+    return manifest.VisionBucket(rows=rows, stages=tuple(stages))
+
+
+def _trace_sliced(
+    tracer: Tracer, tower: Tower, recipe: ImageRecipe, rows: int, slice_rows: int
+) -> manifest.VisionBucket:
+    """Attention takes one head of all the rows, and every other stage a slice of the rows."""
+    heads = tower.blocks[0].attention.heads
+    known = _host_inputs(recipe, slice_rows) | {
+        "head": _float32("head", rows, 3 * heads.head_dim),
+        "ranges": _int32("ranges", rows, 2),
+        "mixed": _float32("mixed", slice_rows, heads.q_heads * heads.head_dim),
+    }
+
+    def for_all_rows(tensor: Tensor) -> Tensor:
+        if tensor.name == "live":
+            return tensor
+        return tensor.model_copy(update={"shape": (rows, *tensor.shape[1:])})
+
+    stages = []
+    for stage in tower.stages(sliced=True):
+        inputs = [known[name] for name in stage.inputs]
+        if "head" in stage.inputs:
+            inputs = [*map(for_all_rows, inputs)]
+        stages.append(tracer.trace(f"{stage.name}_sliced", stage.run, inputs))
+        known |= {tensor.name: tensor for tensor in stages[-1].outputs}
+    return manifest.VisionBucket(rows=rows, slice_rows=slice_rows, stages=tuple(stages))
+
+
+def _host_inputs(recipe: ImageRecipe, rows: int) -> dict[str, Tensor]:
+    tensors = (
+        _int32("live", 1),
+        _float32("patches", rows, 3 * recipe.patch**2),
+        _int32("taps", rows, 4),
+        _float32("tap_weights", rows, 4),
+        _int32("coordinates", rows, 2),
+        _int32("windows", rows, 2),
+    )
+    return {tensor.name: tensor for tensor in tensors}
 
 
 def _patch_buckets(recipe: ImageRecipe) -> list[int]:

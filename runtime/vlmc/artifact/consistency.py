@@ -63,23 +63,26 @@ def _vision_claims(vision: Vision) -> Iterator[Claim]:
     yield "the order of vision.buckets", bucket_rows == sorted(set(bucket_rows))
     for bucket in vision.buckets:
         known, usable = set(_HOST_INPUTS), {"hidden", "cos", "sin", "newline", *vision.features}
+        if bucket.slice_rows:
+            known |= {"head", "ranges", "mixed"}
+            usable |= {"qkv", "mixed_head"}
+        call_rows = bucket.slice_rows or bucket.rows
         for stage in bucket.stages:
             yield "a stage's inputs", known.issuperset(_names(stage.inputs))
             yield "a stage's outputs", usable.issuperset(_names(stage.outputs))
             known.update(_names(stage.outputs))
         shapes = _shapes(*bucket.stages)
         patches = shapes.get("patches", ())
-        yield "a bucket's rows", patches[:1] == (bucket.rows,)
+        yield "a bucket's rows", patches[:1] == (call_rows,)
+        yield "a bucket's rows", shapes.get("head", (call_rows,))[0] == bucket.rows
         yield "vision.recipe.patch", patches[1:] == (3 * recipe.patch**2,)
         yield "vision.recipe.positions", ("taps" in shapes) == (recipe.positions is not None)
         yield "a stage's outputs", ("newline" in shapes) == (recipe.layout.kind == "anyres")
         yield "vision.recipe.window", "windows" not in shapes or recipe.window is not None
         for name in vision.features:
             yield "vision.features", name in shapes
-            yield (
-                "vision.recipe.merge",
-                shapes.get(name, ())[:1] == (bucket.rows // recipe.merge**2,),
-            )
+            tokens = shapes.get(name, ())[:1]
+            yield "vision.recipe.merge", tokens == (call_rows // recipe.merge**2,)
 
     if isinstance(recipe.layout, NativeResolution):
         covered = bucket_rows[-1] * recipe.patch**2

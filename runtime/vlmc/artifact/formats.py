@@ -27,6 +27,7 @@ FEATURES = frozenset(
         "multimodal-positions",
         "paged-state",
         "recurrent-state",
+        "sliced-tower",
     }
 )
 REMEDY = "copy the artifact again, or recompile it"
@@ -35,6 +36,8 @@ REMEDY = "copy the artifact again, or recompile it"
 def required_features(language: Language, vision: Vision) -> tuple[str, ...]:
     features = {f"{layer.storage}-state" for layer in language.layers}
     features |= {f"{language.positions}-positions", f"{vision.recipe.layout.kind}-layout"}
+    if any(bucket.slice_rows for bucket in vision.buckets):
+        features.add("sliced-tower")
     return tuple(sorted(features))
 
 

@@ -136,6 +136,8 @@ class ImageRecipe(Record):
 
 class VisionBucket(Record):
     rows: PositiveInt
+    # If set, a stage that takes a `head` runs on one head of all rows, and others on this many.
+    slice_rows: PositiveInt | None = None
     stages: tuple[Entry, ...] = Field(min_length=1)
 
 

@@ -1,44 +1,136 @@
-"""Runs the vision tower, one stage at a time."""
+"""Runs one tile of an image through the vision tower, in calls of bounded work."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Generator, Iterator, Mapping
+from math import prod
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from vlmc.arrays import Floats
-from vlmc.artifact.manifest import Vision
+from vlmc.artifact.manifest import Entry, Tensor, Vision, VisionBucket
 from vlmc.backend.device import Device
 
+Arrays = Mapping[str, NDArray[Any]]
 
-class TowerPass:
-    """One tile of an image on its way through the tower."""
 
-    def __init__(
-        self, device: Device[Any], vision: Vision, inputs: Mapping[str, NDArray[Any]]
-    ) -> None:
-        self._device, self._vision = device, vision
-        self._rows = len(inputs["patches"])
-        self._stages = next(b for b in vision.buckets if b.rows >= self._rows).stages
-        self._buffers: dict[str, Any] = {}
-        for stage in self._stages:
-            for tensor in stage.inputs:
-                if tensor.name in inputs and tensor.name not in self._buffers:
-                    self._buffers[tensor.name] = device.allocate(tensor)
-                    device.write(self._buffers[tensor.name], inputs[tensor.name])
+class TileFeatures(NamedTuple):
+    rows: Floats
+    newline: Floats | None
 
-    def stages(self) -> Iterator[None]:
-        """Runs one stage for each item taken."""
-        for stage in self._stages:
-            inputs = [self._buffers[tensor.name] for tensor in stage.inputs]
-            results = self._device.bind(stage.function, inputs, stage.outputs)()
-            self._buffers.update(zip((t.name for t in stage.outputs), results, strict=True))
+
+def run_tower(
+    device: Device[Any], vision: Vision, inputs: Arrays
+) -> Generator[None, None, TileFeatures]:
+    """Yields after each call. It keeps no input that it has finished with."""
+    rows = len(inputs["patches"])
+    bucket = _bucket(vision, rows)
+    tower = (_SlicedPass if bucket.slice_rows else _WholePass)(device, bucket, inputs)
+    del inputs
+    for stage in bucket.stages:
+        yield from tower.run(stage)
+    features = [tower.read(name, rows // vision.recipe.merge**2) for name in vision.features]
+    has_newline = vision.recipe.layout.kind == "anyres"
+    return TileFeatures(np.hstack(features), tower.read("newline", None) if has_newline else None)
+
+
+def held_bytes(vision: Vision, rows: int) -> int:
+    """What a tile of `rows` patches keeps between calls: each tensor, and a copy of the largest."""
+    bucket = _bucket(vision, rows)
+    tensors = {t.name: t for stage in bucket.stages for t in (*stage.inputs, *stage.outputs)}
+    sizes = [4 * prod(tensor.shape) // _call_rows(bucket, tensor) for tensor in tensors.values()]
+    return rows * (sum(sizes) + max(sizes))
+
+
+def _call_rows(bucket: VisionBucket, tensor: Tensor) -> int:
+    return bucket.rows if tensor.shape[0] == bucket.rows else bucket.slice_rows or bucket.rows
+
+
+def _bucket(vision: Vision, rows: int) -> VisionBucket:
+    return next(bucket for bucket in vision.buckets if bucket.rows >= rows)
+
+
+class _WholePass:
+    """A stage is one call, and its results stay on the device."""
+
+    def __init__(self, device: Device[Any], bucket: VisionBucket, inputs: Arrays) -> None:
+        self._device = device
+        tensors = {t.name: t for stage in bucket.stages for t in stage.inputs if t.name in inputs}
+        self._buffers = {name: device.allocate(tensor) for name, tensor in tensors.items()}
+        for name, buffer in self._buffers.items():
+            device.write(buffer, inputs[name])
+
+    def run(self, stage: Entry) -> Iterator[None]:
+        inputs = [self._buffers[tensor.name] for tensor in stage.inputs]
+        results = self._device.bind(stage.function, inputs, stage.outputs)()
+        self._buffers.update(zip((t.name for t in stage.outputs), results, strict=True))
+        del inputs
+        yield
+
+    def read(self, name: str, rows: int | None) -> Floats:
+        return self._device.read(self._buffers[name], stop=rows)
+
+
+class _SlicedPass:
+    """A stage is many calls, and the host keeps the whole tensors. The bits are a whole pass's."""
+
+    def __init__(self, device: Device[Any], bucket: VisionBucket, inputs: Arrays) -> None:
+        assert bucket.slice_rows
+        self._device, self._slice_rows = device, bucket.slice_rows
+        self._arrays, self._rows = dict(inputs), len(inputs["patches"])
+
+    def run(self, stage: Entry) -> Iterator[None]:
+        buffers = {tensor.name: self._device.allocate(tensor) for tensor in stage.inputs}
+        calls = self._by_heads if "head" in buffers else self._by_rows
+        yield from calls(stage, buffers)
+        self._arrays.pop("patches", None)  # only the first stage reads them
+
+    def read(self, name: str, rows: int | None) -> Floats:
+        return self._arrays[name]
+
+    def _by_rows(self, stage: Entry, buffers: Mapping[str, Any]) -> Iterator[None]:
+        device, arrays = self._device, self._arrays
+        call = device.bind(stage.function, [*buffers.values()], stage.outputs)
+        # A projector merges several rows into one.
+        merged = {tensor.name: self._slice_rows // tensor.shape[0] for tensor in stage.outputs}
+        for tensor in stage.outputs:
+            if tensor.name not in arrays:
+                shape = (self._rows // merged[tensor.name], *tensor.shape[1:])
+                arrays[tensor.name] = np.empty(shape, tensor.dtype)
+        for start in range(0, self._rows, self._slice_rows):
+            rows = min(self._slice_rows, self._rows - start)
+            for name, buffer in buffers.items():
+                values = np.array([rows]) if name == "live" else arrays[name][start : start + rows]
+                device.write(buffer, values)
+            for (name, factor), result in zip(merged.items(), call(), strict=True):
+                values = device.read(result, stop=rows // factor)
+                arrays[name][start // factor : (start + rows) // factor] = values
             yield
 
-    def features(self) -> Floats:
-        rows = self._rows // self._vision.recipe.merge**2
-        buffers = [self._buffers[name] for name in self._vision.features]
-        return np.hstack([self._device.read(buffer, stop=rows) for buffer in buffers])
+    def _by_heads(self, stage: Entry, buffers: Mapping[str, Any]) -> Iterator[None]:
+        device, arrays, rows = self._device, self._arrays, self._rows
+        call = device.bind(stage.function, [*buffers.values()], stage.outputs)
+        for name in buffers.keys() & arrays.keys():
+            device.write(buffers[name], arrays[name])
+        head_dim = stage.outputs[0].shape[1]
+        qkv = arrays["qkv"].reshape(rows, 3, -1, head_dim)
+        heads = qkv.shape[2]
+        mixed = arrays.setdefault("mixed", np.empty((rows, heads * head_dim), np.float32))
+        # As many scores as a slice has with itself, over all heads. Windows have few at any size.
+        queries = heads * self._slice_rows**2 // rows if "ranges" in buffers else rows
+        for head in range(heads):
+            device.write(buffers["head"], qkv[:, :, head].reshape(rows, -1))
+            columns = slice(head * head_dim, (head + 1) * head_dim)
+            for start in range(0, rows, queries):
+                stop = min(start + queries, rows)
+                if "ranges" in buffers:
+                    device.write(buffers["ranges"], _key_ranges(rows, start, stop))
+                mixed[start:stop, columns] = device.read(call()[0], start, stop)
+                yield
 
-    def newline(self) -> Floats | None:
-        return self._device.read(self._buffers["newline"]) if "newline" in self._buffers else None
+
+def _key_ranges(rows: int, start: int, stop: int) -> NDArray[np.int32]:
+    """Queries [start, stop) see every key, and the others none. Neither end may fall."""
+    ranges = np.zeros((rows, 2), np.int32)
+    ranges[start:, 1] = ranges[stop:, 0] = rows
+    return ranges

@@ -100,7 +100,7 @@ class Attend(Kernel):
         rows, heads, live = self._block_rows, self.spec.kv_heads, context.live
         blocks = live.ceil_div(rows)
         if self.spec.context != "paged":
-            for item in k.share(blocks * heads):
+            for item in context.share(blocks * heads):
                 start = item % blocks * rows
                 yield start, (start + rows).min(live), item // blocks
             return

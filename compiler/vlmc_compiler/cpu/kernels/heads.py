@@ -1,5 +1,6 @@
 """Attention's inputs: where a row's keys live, and normalising, rotating and storing heads."""
 
+from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -69,6 +70,10 @@ class Context:
             return self.k.index(0), self.live
         stop = self.cache_index(row) + 1
         return (stop - self.spec.window).max(0) if self.spec.window else self.k.index(0), stop
+
+    def share(self, pieces: Value) -> Iterator[Value]:
+        """Adjacent pieces reuse their keys, unless segments make their costs uneven."""
+        return self.k.deal(pieces) if self.segments else self.k.share(pieces)
 
     def page_start(self, row: Value, page: Value, head: Value) -> Value:
         """Where one head of the `page`-th page of a row's sequence starts in the pool."""

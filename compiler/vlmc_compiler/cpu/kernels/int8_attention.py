@@ -46,7 +46,7 @@ class AttendInt8(Kernel):
         context, reader = Context(k, spec), HeadReader(k, spec, "q_norm")
         keys, values, out = k.input("keys", "i32"), k.input("values", "i32"), k.output("y")
         block, blocks = _QueryBlock(k, pages), context.live.ceil_div(_QUERIES)
-        for item in k.share(blocks * spec.q_heads):
+        for item in context.share(blocks * spec.q_heads):
             head, start = item // blocks, item % blocks * _QUERIES
             last = (start + _QUERIES).min(context.live) - 1
             block.begin(context, reader, start, last, head)
