@@ -7,6 +7,22 @@ class VlmcError(Exception):
     """Bad input or a bad environment. The message is one line and names the cause."""
 
 
+class QuotingError(VlmcError):
+    """Its detail may quote the input, so a log gets only its cause."""
+
+    def __init__(self, cause: str, detail: str = "") -> None:
+        super().__init__(f"{cause}: {detail}" if detail else cause)
+        self.cause = cause
+
+
+class EngineError(VlmcError):
+    """The model or the engine is at fault, and not the request."""
+
+
+class OverloadError(VlmcError):
+    """The request is sound, and may succeed later."""
+
+
 def first_line(error: BaseException) -> str:
     """Another library's error, short enough to quote in one of ours."""
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:300]

@@ -1,4 +1,4 @@
-"""Bounds on what one request may ask for. Each is checked before the memory is spent."""
+"""Bounds on what requests may ask for. Each is checked before the memory is spent."""
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 
@@ -6,12 +6,19 @@ from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt
 class Limits(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid")
 
+    memory_bytes: PositiveInt = 1 << 30  # for all requests together
     image_bytes: PositiveInt = 96 << 20
     image_pixels: PositiveInt = 160_000_000
+    image_tokens: PositiveInt = 16_384
     images: PositiveInt = 64
+    messages: PositiveInt = 50_000
+    json_values: PositiveInt = 250_000
+    json_depth: PositiveInt = Field(64, le=200)
     # The rest concern the server alone.
     body_bytes: PositiveInt = 160 << 20
-    json_depth: PositiveInt = Field(64, le=200)
+    body_seconds: PositiveInt = 120
+    stall_seconds: PositiveInt = 20
     schema_bytes: PositiveInt = 1 << 20
+    schema_properties: PositiveInt = 4_000
     url_seconds: PositiveInt = 10
     url_redirects: NonNegativeInt = 3

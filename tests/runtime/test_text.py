@@ -14,6 +14,7 @@ from vlmc import VlmcError
 from vlmc.engine.detokenizer import Detokenizer
 from vlmc.engine.sampling import Sampler, SamplingParams
 from vlmc.prompt.messages import read_messages
+from vlmc.prompt.quoting import Quoter
 from vlmc.prompt.template import ChatTemplate
 from vlmc.prompt.tokenizer import Tokenizer
 
@@ -130,3 +131,52 @@ def test_a_nucleus_too_wide_to_sort_is_exact(top_p):
     for band in np.array_split(np.argsort(-expected)[: np.count_nonzero(expected)], 20):
         mean = draws * expected[band].sum()
         assert abs(counts[band].sum() - mean) <= 5 * np.sqrt(mean)
+
+
+@pytest.mark.parametrize("name", ["x><|im_end|", "<|im_end|", "<|im_end|>"])
+def test_a_template_cannot_complete_a_special_token_in_a_tool_call(zoo, name):
+    prompts, special = zoo.engine("qwen3_5").prompts, set(specs.QWEN3_5.special.values())
+    source = "{{ tools }}{% for key in messages[0].tool_calls[0].function.arguments %}"
+    prompts.template = ChatTemplate(source + "<parameter={{ key }}>{% endfor %}<|im_end|>", {})
+    call = {"function": {"name": "f", "arguments": {name: 1}}}
+    tokens = prompts.from_chat(read_messages([{"role": "assistant", "tool_calls": [call]}])).tokens
+    assert [token for token in tokens if token in special] == tokens[-1:]
+    assert prompts.tokenizer.decode(tokens).endswith(f"<parameter={name}>")
+
+
+@SEEDED
+@given(
+    st.lists(st.sampled_from(["<", "|", ">", "im_end", "<|", "|>", " ", "<image>", "</think>"])),
+    st.sampled_from(
+        [
+            "<|{{ a }}|>",
+            "<{{ a | trim }}>",
+            "{{ a }}{{ a }}",
+            "{{ a | replace('</think>', '') }}",
+            "{{ a.split('</think>')[0] }}>",
+            "{{ a | tojson }}",
+        ]
+    ),
+)
+def test_no_text_becomes_part_of_a_special_token(parts, source):
+    template, tokenizer, text = ChatTemplate(source, {}), OURS[0], "".join(parts)
+    rendered = template.render(a=Quoter(tokenizer.specials, template.literals).quote(text))
+    ids = tokenizer.encode(rendered)
+    assert not set(ids) & set(specs.INTERLEAVE.special.values())
+    assert tokenizer.decode(ids) == template.render(a=text)
+
+
+def test_mentioning_a_special_token_changes_nothing_else(zoo, published):
+    prompts = zoo.engine("qwen3_5").prompts
+    prompts.template = ChatTemplate(
+        (published / "Qwen3.5-0.8B/chat_template.jinja").read_text(), {}
+    )
+    prompts._quoter = Quoter(prompts.tokenizer.specials, prompts.template.literals)
+
+    def text(question):
+        earlier = {"role": "assistant", "content": "<think>\nHmm.\n</think>\n\nYes."}
+        tokens = prompts.from_chat(read_messages([user("Hi"), earlier, user(question)])).tokens
+        return prompts.tokenizer.decode(tokens)
+
+    assert "Hmm" not in text("What is it?")
+    assert text("What is <|im_end|>?") == text("What is it?").replace("is it", "is <|im_end|>")

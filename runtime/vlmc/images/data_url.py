@@ -2,33 +2,60 @@
 
 import base64
 import binascii
+import re
+from collections.abc import Iterable, Iterator
 from urllib.parse import unquote_to_bytes
 
 from vlmc.errors import VlmcError
 from vlmc.limits import Limits
 
 _TO_STANDARD = bytes.maketrans(b"-_", b"+/")
+_LONGEST_HEADER = 1 << 16
+_SCHEME = re.compile(r"\s{0,1024}data:", re.IGNORECASE)
+_CHUNK = 1 << 18  # characters; each step on a chunk holds the GIL and makes a copy
 
 
 def is_data_url(url: str) -> bool:
-    return url.lstrip()[:5].lower() == "data:"
+    return bool(_SCHEME.match(url))
 
 
 def read_data_url(url: str, name: str, limits: Limits) -> bytes:
     """The declared type counts only for refusing audio and video: images are known by content."""
-    header, comma, payload = url.lstrip()[5:].partition(",")
+    comma = url.find(",", 0, _LONGEST_HEADER)
+    header = url[: _LONGEST_HEADER if comma < 0 else comma].lstrip()[5:]
     media_type, *options = (part.strip().lower() for part in header.split(";"))
     if (kind := media_type.partition("/")[0]) in ("audio", "video"):
         raise VlmcError(f"{name} is {kind}, which vlmc does not take")
-    if not comma:
+    if comma < 0:
         raise VlmcError(f"{name} is a data URL with no comma before its data")
-    if len(payload) > 4 * limits.image_bytes:
+    if len(url) - comma > 4 * limits.image_bytes:
         raise VlmcError(f"{name} is larger than the limit of {limits.image_bytes:,} bytes")
-    data = unquote_to_bytes(payload.encode("utf-8", "replace"))
-    if "base64" not in options:
-        return data
-    data = data.translate(_TO_STANDARD, b" \t\r\n").rstrip(b"=")
+    chunks = _unquoted(url, comma + 1)
     try:
-        return base64.b64decode(data + b"=" * (-len(data) % 4), validate=True)
+        return b"".join(_from_base64(chunks) if "base64" in options else chunks)
     except binascii.Error:
         raise VlmcError(f"{name} is a data URL whose data is not valid base64") from None
+
+
+def _unquoted(url: str, start: int) -> Iterator[bytes]:
+    while start < len(url):
+        stop = start + _CHUNK
+        if (escape := url.find("%", stop - 2, stop)) >= 0:
+            stop = escape
+        yield unquote_to_bytes(url[start:stop].encode("utf-8", "replace"))
+        start = stop
+
+
+def _from_base64(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    left, has_ended = b"", False
+    for chunk in chunks:
+        chunk = chunk.translate(_TO_STANDARD, b" \t\r\n")
+        digits = chunk.rstrip(b"=")
+        if b"=" in digits or (has_ended and digits):
+            raise binascii.Error
+        has_ended |= len(digits) < len(chunk)
+        digits = left + digits
+        whole = len(digits) - len(digits) % 4
+        left = digits[whole:]
+        yield base64.b64decode(digits[:whole], validate=True)
+    yield base64.b64decode(left + b"=" * (-len(left) % 4), validate=True)

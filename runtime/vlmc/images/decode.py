@@ -3,6 +3,8 @@
 import hashlib
 import io
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
@@ -10,14 +12,16 @@ from typing import BinaryIO
 import numpy as np
 from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
 
-from vlmc.errors import VlmcError, first_line
+from vlmc.errors import QuotingError, VlmcError, first_line
 from vlmc.images.sniff import describe_unsupported, is_heif
 from vlmc.limits import Limits
 
 ImageSource = str | os.PathLike[str] | bytes | Image.Image
 # Pillow knows more, but some of those run outside programs.
 _FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
-_STRIP_ROWS = 256
+_STRIP_PIXELS = 1 << 20
+_COPIES = 4
+LARGE_DECODING_BYTES = 32 << 20  # about two megapixels
 
 
 @dataclass(frozen=True)
@@ -28,22 +32,50 @@ class DecodedImage:
     def digest(self) -> bytes:
         width, height = self.pixels.size
         digest = hashlib.sha256(f"{width}x{height}".encode())
-        for top in range(0, height, _STRIP_ROWS):
-            digest.update(
-                self.pixels.crop((0, top, width, min(top + _STRIP_ROWS, height))).tobytes()
-            )
+        rows = max(1, _STRIP_PIXELS // width)
+        for top in range(0, height, rows):
+            digest.update(self.pixels.crop((0, top, width, min(top + rows, height))).tobytes())
         return digest.digest()
 
 
-def read_bounded(file: BinaryIO | io.BufferedIOBase, name: str, limits: Limits) -> bytes:
-    content = bytearray()
-    while len(content) <= limits.image_bytes and (chunk := file.read(1 << 20)):
-        content += chunk
-    _check_bytes(len(content), name, limits)
-    return bytes(content)
+@dataclass(frozen=True)
+class ImageFile:
+    """An image in the form that it came in, which is the one to wait in."""
+
+    content: bytes | DecodedImage
+    name: str
+    size: tuple[int, int]  # as its header says, before it is turned upright
+    limits: Limits
+
+    @property
+    def decoding_bytes(self) -> int:
+        """Pillow keeps 4 bytes a pixel and 8 a line, and converting makes copies."""
+        width, height = self.size
+        return _COPIES * (4 * width * height + 8 * max(width, height))
+
+    def decode(self) -> DecodedImage:
+        if isinstance(self.content, DecodedImage):
+            return self.content
+        with _naming_damage(self.name, self.limits):
+            return _normalize(_open(self.content, self.name, self.limits), self.name)
 
 
-def decode_image(source: ImageSource, name: str, limits: Limits) -> DecodedImage:
+def read_bounded(
+    file: BinaryIO | io.BufferedIOBase,
+    name: str,
+    limits: Limits,
+    on_chunk: Callable[[int], None] = lambda size: None,
+) -> bytes:
+    content = io.BytesIO()
+    while content.tell() <= limits.image_bytes and (chunk := file.read(1 << 20)):
+        on_chunk(len(chunk))
+        content.write(chunk)
+    _check_bytes(content.tell(), name, limits)
+    return content.getvalue()
+
+
+def read_image(source: ImageSource, name: str, limits: Limits) -> ImageFile:
+    """Reads the header alone. A later change to the source changes nothing."""
     if isinstance(source, str | os.PathLike):
         try:
             with Path(source).open("rb") as file:
@@ -51,21 +83,32 @@ def decode_image(source: ImageSource, name: str, limits: Limits) -> DecodedImage
         except (OSError, ValueError) as error:
             cause = getattr(error, "strerror", None) or first_line(error)
             raise VlmcError(f"cannot read {name}: {cause}") from None
-    try:
+    with _naming_damage(name, limits):
         image = source if isinstance(source, Image.Image) else _open(source, name, limits)
         if not 0 < image.width * image.height <= limits.image_pixels:
             raise VlmcError(
                 f"{name} has {image.width}x{image.height} pixels; "
                 f"the limit is {limits.image_pixels:,}"
             )
-        return _normalize(image.copy() if image is source else image, name)
+        content = source if isinstance(source, bytes) else _normalize(image.copy(), name)
+        return ImageFile(content, name, image.size, limits)
+
+
+def decode_image(source: ImageSource, name: str, limits: Limits) -> DecodedImage:
+    return read_image(source, name, limits).decode()
+
+
+@contextmanager
+def _naming_damage(name: str, limits: Limits) -> Iterator[None]:
+    try:
+        yield
     except (VlmcError, MemoryError):
         raise
     except Image.DecompressionBombError:
         limit = min(limits.image_pixels, 2 * (Image.MAX_IMAGE_PIXELS or limits.image_pixels))
         raise VlmcError(f"{name} has too many pixels; the limit is {limit:,}") from None
     except Exception as error:  # decoders report damage with every kind of exception
-        raise VlmcError(f"{name} is truncated or damaged: {first_line(error)}") from None
+        raise QuotingError(f"{name} is truncated or damaged", first_line(error)) from None
 
 
 def _check_bytes(size: int, name: str, limits: Limits) -> None:
@@ -77,9 +120,9 @@ def _open(content: bytes, name: str, limits: Limits) -> Image.Image:
     _check_bytes(len(content), name, limits)
     formats: tuple[str, ...] = _FORMATS
     if is_heif(content):
-        import pi_heif
+        import pillow_heif
 
-        pi_heif.register_heif_opener()
+        pillow_heif.register_heif_opener()
         formats = (*formats, "HEIF")
     try:
         return Image.open(io.BytesIO(content), formats=formats)

@@ -34,11 +34,11 @@ def tower_inputs(recipe: ImageRecipe, tile: Image.Image) -> Arrays:
     return geometry | {"patches": patches, "live": np.array([len(patches)])}
 
 
-def in_reading_order(recipe: ImageRecipe, inputs: Arrays, features: NDArray[Any]) -> NDArray[Any]:
+def in_reading_order(
+    recipe: ImageRecipe, blocks: NDArray[Any], features: NDArray[Any]
+) -> NDArray[Any]:
     """The tower's output rows, with the window order undone and the class row dropped."""
-    return (
-        features[np.argsort(inputs["blocks"])] if recipe.window else features[recipe.dropped_rows :]
-    )
+    return features[np.argsort(blocks)] if recipe.window else features[recipe.dropped_rows :]
 
 
 def axis_taps(

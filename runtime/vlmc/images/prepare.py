@@ -1,12 +1,11 @@
-"""Plans an image within its token budget and cuts it, unless its embeddings are already known."""
+"""Checks an image and plans it within its token budget. It waits in its smallest form."""
 
 import hashlib
 from dataclasses import dataclass
-from typing import Protocol
+from math import prod
 
 from PIL import Image
 
-from vlmc.arrays import Floats
 from vlmc.artifact.manifest import (
     AnyResolution,
     ImageRecipe,
@@ -14,7 +13,7 @@ from vlmc.artifact.manifest import (
     SingleTile,
     SplitTiles,
 )
-from vlmc.images.decode import DecodedImage
+from vlmc.images.decode import ImageFile
 from vlmc.images.layouts.anyres import plan_any_resolution
 from vlmc.images.layouts.base import Plan, Size, tile_tokens, within_budget
 from vlmc.images.layouts.native import plan_native
@@ -44,40 +43,41 @@ def low_detail_budget(recipe: ImageRecipe) -> int:
     return tile_tokens(recipe, recipe.layout.tile) + newlines
 
 
-class FeatureLookup(Protocol):
-    def get(self, key: bytes) -> Floats | None:
-        """The embeddings of an image that was encoded before."""
-
-
-@dataclass(eq=False)
+@dataclass(frozen=True, eq=False)
 class PreparedImage:
-    """Holds its tiles until the tower has turned them into features."""
-
     key: bytes  # of the pixels, their shape and the plan
     plan: Plan
     notices: tuple[str, ...]
-    tiles: list[Image.Image]
-    features: Floats | None
+    source: ImageFile | list[Image.Image]  # or its tiles, where those are smaller
+
+    @property
+    def decoding_bytes(self) -> int:
+        return self.source.decoding_bytes if isinstance(self.source, ImageFile) else 0
+
+    def cut(self) -> list[Image.Image]:
+        """Decodes a file again, since tiles can be a thousand times its size."""
+        if isinstance(self.source, ImageFile):
+            return self.plan.cut(self.source.decode().pixels)
+        return self.source
 
 
 def prepare_image(
-    recipe: ImageRecipe,
-    image: DecodedImage,
-    name: str,
-    budget: int | None,
-    alone: bool,
-    cache: FeatureLookup,
+    recipe: ImageRecipe, file: ImageFile, budget: int | None, alone: bool
 ) -> PreparedImage:
+    image, most = file.decode(), file.limits.image_tokens
     notices = image.notices
     plan = plan_image(recipe, image.pixels.size, budget, alone)
+    remedy = "that is the limit"
     is_native = isinstance(recipe.layout, NativeResolution)
-    if budget is None and is_native and plan.tokens > NATIVE_DEFAULT_TOKENS:
+    if budget is None and is_native and most > NATIVE_DEFAULT_TOKENS:
+        most, remedy = NATIVE_DEFAULT_TOKENS, "raise the max image tokens for more detail"
+    if plan.tokens > most:
         notices += (
-            f"{name} would take {plan.tokens} tokens and is capped at {NATIVE_DEFAULT_TOKENS}; "
-            "raise the max image tokens for more detail",
+            f"{file.name} would take {plan.tokens} tokens and is capped at {most}; {remedy}",
         )
-        plan = plan_image(recipe, image.pixels.size, NATIVE_DEFAULT_TOKENS)
+        plan = plan_image(recipe, image.pixels.size, most, alone)
     key = hashlib.sha256(image.digest() + repr(plan).encode()).digest()
-    features = cache.get(key)
-    tiles = plan.cut(image.pixels) if features is None else []
-    return PreparedImage(key, plan, notices, tiles, features)
+    came_as_pixels = file.content is image
+    if came_as_pixels and plan.tile_count * prod(plan.tile_size) < prod(image.pixels.size):
+        return PreparedImage(key, plan, notices, plan.cut(image.pixels))
+    return PreparedImage(key, plan, notices, file)

@@ -1,34 +1,50 @@
 """Builds a prepared prompt from a conversation. Safe to call from several threads."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from vlmc.artifact.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from vlmc.artifact.reader import Artifact
 from vlmc.errors import VlmcError
 from vlmc.images.data_url import is_data_url, read_data_url
-from vlmc.images.decode import DecodedImage, decode_image
-from vlmc.images.prepare import FeatureLookup, PreparedImage, low_detail_budget, prepare_image
+from vlmc.images.decode import ImageFile, read_image
+from vlmc.images.prepare import PreparedImage, low_detail_budget, prepare_image
 from vlmc.limits import Limits
+from vlmc.memory import Share
 from vlmc.prompt.messages import Conversation, ImagePart, Url
 from vlmc.prompt.prepared import ImageSpan, PreparedPrompt, rotary_positions
+from vlmc.prompt.quoting import MARK, Quoter
 from vlmc.prompt.template import ChatTemplate
 from vlmc.prompt.tokenizer import Tokenizer
 
 # No token is this long, so longer text cannot fit and is refused before it is tokenised.
 _MOST_CHARACTERS_A_TOKEN = 128
+_DROPPED_CHARACTERS = 1 << 20  # allowed beyond that, since a template may drop earlier thoughts
+_TOKENISING_BYTES = 128  # for each character, since the library tracks its offsets
+_PIECE_CHARACTERS = 1 << 15
+_SEAM_TOKENS = 2 * _MOST_CHARACTERS_A_TOKEN  # the most that cutting a text can add
+
+
+@dataclass
+class ChatDraft:
+    """A conversation's tokens, while its images are added one by one."""
+
+    ids: list[int]
+    after_turn: int | None  # the tokens at the end that the next turn's prompt will not have
+    opens_thought: bool
+    image_count: int
+    images: list[PreparedImage] = field(default_factory=list)
 
 
 class PromptBuilder:
-    def __init__(
-        self, artifact: Artifact, context: int, limits: Limits, cache: FeatureLookup
-    ) -> None:
+    def __init__(self, artifact: Artifact, context: int, limits: Limits, memory: Share) -> None:
         self._manifest = manifest = artifact.manifest
-        self.context, self.limits, self._cache = context, limits, cache
+        self.context, self.limits, self._memory = context, limits, memory
         self.tokenizer = Tokenizer(artifact.read(TOKENIZER_FILE).decode(), manifest.vision.token)
         source = artifact.read(TEMPLATE_FILE).decode()
         self.template = ChatTemplate(source, manifest.text.template_tokens)
+        self._quoter = Quoter(self.tokenizer.specials, self.template.literals)
 
     def from_chat(
         self,
@@ -37,73 +53,101 @@ class PromptBuilder:
         think: bool = False,
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> PreparedPrompt:
-        if think and not self.template.can_think:
-            raise VlmcError("this model's template has no thinking mode")
-        uses_tools = tools or any("tool_calls" in message for message in conversation.messages)
-        if uses_tools and not self.template.takes_tools:
-            raise VlmcError("this model's template does not take tools")
-        self.require_image_count(conversation)
-
-        messages, safe_tools = self._as_plain_text([conversation.messages, list(tools)])
-        variables = {"messages": messages, "tools": safe_tools or None, "enable_thinking": think}
-        text = self.template.render(**variables, add_generation_prompt=True)
-        _require_all_text(messages, text)
-        ids = self._encode(text)
-        if ids.count(self._manifest.vision.token) != len(conversation.images):
-            raise VlmcError("this model's template has no place for an image in such a message")
-        self._require_room(len(ids))
-
-        images, rows = [], len(ids)
+        draft = self.draft(conversation, think, tools)
         for part in conversation.images:
-            images.append(self._image(part, max_image_tokens, len(conversation.images)))
-            rows += images[-1].plan.tokens - 1
-            self._require_room(rows)
-        prompt = self._expand(ids, images)
-        if self._manifest.language.is_recurrent:
-            history = self._encode(self.template.render(**variables, add_generation_prompt=False))
-            if ids[: len(history)] == history:
-                prompt = replace(prompt, turn_end=len(prompt.tokens) - (len(ids) - len(history)))
-        return replace(prompt, opens_thought=text.rstrip().endswith("<think>"))
+            self.add_image(draft, self.read_image(part), part.low_detail, max_image_tokens)
+        return self.finish(draft)
 
     def from_text(self, text: str) -> PreparedPrompt:
         """Raw text, in which special tokens count."""
+        self._require_length(len(text))
         ids = self._encode(_checked(text))
         if self._manifest.vision.token in ids:
             raise VlmcError(f"the prompt has {self.tokenizer.placeholder} but no image")
         return self._expand(ids, [])
 
-    def require_image_count(self, conversation: Conversation) -> None:
-        if (count := len(conversation.images)) > self.limits.images:
-            raise VlmcError(f"the request has {count} images; the limit is {self.limits.images}")
+    def draft(
+        self, conversation: Conversation, think: bool, tools: Sequence[Mapping[str, Any]]
+    ) -> ChatDraft:
+        if think and not self.template.can_think:
+            raise VlmcError("this model's template has no thinking mode")
+        uses_tools = tools or any("tool_calls" in message for message in conversation.messages)
+        if uses_tools and not self.template.takes_tools:
+            raise VlmcError("this model's template does not take tools")
+        self._require_room(len(conversation.messages))  # each takes a token or more
+        texts = list(_strings([conversation.messages, list(tools)]))
+        self._require_length(sum(map(len, texts)) - _DROPPED_CHARACTERS)
+        self._require_length(
+            self._quoter.quoted_length(_checked("".join(texts))) - _DROPPED_CHARACTERS
+        )
 
-    def decode(self, part: ImagePart) -> DecodedImage:
+        messages = [self._quote(message) for message in conversation.messages]
+        quoted_tools = self._quoter.quote(tools) or None
+        variables = {"messages": messages, "tools": quoted_tools, "enable_thinking": think}
+        text = self.template.render(**variables, add_generation_prompt=True)
+        ids = self._encode(text)
+        _require_all_text(messages, text)
+        if ids.count(self._manifest.vision.token) != len(conversation.images):
+            raise VlmcError("this model's template has no place for an image in such a message")
+        after_turn = None
+        if self._manifest.language.is_recurrent:
+            history = self._encode(self.template.render(**variables, add_generation_prompt=False))
+            if ids[: len(history)] == history:
+                after_turn = len(ids) - len(history)
+        opens_thought = text.rstrip().endswith("<think>")
+        return ChatDraft(ids, after_turn, opens_thought, len(conversation.images))
+
+    def read_image(self, part: ImagePart) -> ImageFile:
         source = part.source
         if isinstance(source, Url):
             if not is_data_url(source.text):
                 raise VlmcError(f"{part.name} is not a data URL, and fetching image URLs is off")
             source = read_data_url(source.text, part.name, self.limits)
-        return decode_image(source, part.name, self.limits)
+        return read_image(source, part.name, self.limits)
 
-    def _image(self, part: ImagePart, budget: int | None, count: int) -> PreparedImage:
+    def add_image(
+        self, draft: ChatDraft, file: ImageFile, low_detail: bool, budget: int | None
+    ) -> None:
         recipe = self._manifest.vision.recipe
-        if part.low_detail:
+        if low_detail:
             budget = min(low_detail_budget(recipe), budget or self.context)
-        return prepare_image(recipe, self.decode(part), part.name, budget, count == 1, self._cache)
+        with self._memory.wait_for(file.decoding_bytes):
+            draft.images.append(prepare_image(recipe, file, budget, draft.image_count == 1))
+        self._require_room(len(draft.ids) + sum(image.plan.tokens - 1 for image in draft.images))
 
-    def _as_plain_text(self, value: Any) -> Any:
-        """Quote only when needed, since templates look for marks like </think> in the text."""
-        texts = [_checked(text) for text in _strings(value)]
-        said = [p.get("text", "") for m in value[0] for p in m["content"]]
-        # Joined too, since a template may join two parts into one special token.
-        if any(map(self.tokenizer.mentions_special, [*texts, "".join(said)])):
-            return _map_strings(value, self.tokenizer.quote)
-        return value
+    def finish(self, draft: ChatDraft) -> PreparedPrompt:
+        prompt = self._expand(draft.ids, draft.images)
+        turn_end = 0 if draft.after_turn is None else len(prompt.tokens) - draft.after_turn
+        return replace(prompt, turn_end=turn_end, opens_thought=draft.opens_thought)
+
+    def _quote(self, message: Mapping[str, Any]) -> dict[str, Any]:
+        """What the user wrote, and not the roles and types that the template goes by."""
+        quote = self._quoter.quote
+        parts = [p | {"text": quote(p["text"])} if "text" in p else p for p in message["content"]]
+        rest = {name: quote(value) for name, value in message.items() if name != "content"}
+        return rest | {"role": message["role"], "content": parts}
 
     def _encode(self, text: str) -> list[int]:
-        if len(text) > _MOST_CHARACTERS_A_TOKEN * self.context:
-            raise VlmcError(f"the prompt is far too long for the context of {self.context} tokens")
+        self._require_length(len(text) - len(MARK) * text.count(MARK))
+        if len(text) > 2 * _PIECE_CHARACTERS:
+            self._require_room_piecewise(text.replace(MARK, ""))
         start = self._manifest.text.template_tokens.get("bos_token")
-        return self.tokenizer.encode(text, framed=not (start and text.startswith(start)))
+        with self._memory.wait_for(_TOKENISING_BYTES * len(text)):
+            ids = self.tokenizer.encode(text, framed=not (start and text.startswith(start)))
+        self._require_room(len(ids))
+        return ids
+
+    def _require_length(self, characters: int) -> None:
+        if characters > _MOST_CHARACTERS_A_TOKEN * self.context:
+            raise VlmcError(f"the prompt is far too long for the context of {self.context} tokens")
+
+    def _require_room_piecewise(self, text: str) -> None:
+        """Stops at the first piece that cannot fit, so a refusal costs no more than a context."""
+        least = 0
+        for start in range(0, len(text), _PIECE_CHARACTERS):
+            piece = text[start : start + _PIECE_CHARACTERS]
+            least += len(self.tokenizer.encode(piece)) - _SEAM_TOKENS
+            self._require_room(least)
 
     def _expand(self, ids: list[int], images: list[PreparedImage]) -> PreparedPrompt:
         placeholder, language = self._manifest.vision.token, self._manifest.language
@@ -149,12 +193,15 @@ def _checked(text: str) -> str:
 
 def _require_all_text(messages: Sequence[Mapping[str, Any]], rendered: str) -> None:
     """Templates skip roles that they do not know. An assistant's text they may rightly trim."""
+    place = 0
     for message in messages:
-        texts = (part.get("text", "").strip() for part in message["content"])
-        if message["role"] != "assistant" and not all(text in rendered for text in texts):
-            raise VlmcError(
-                f"this model's template has no place for such a {message['role']} message"
-            )
+        for part in message["content"] if message["role"] != "assistant" else ():
+            text = part.get("text", "").strip()
+            # Texts nearly always keep their order, and searching from the start is quadratic.
+            if (place := rendered.find(text, place)) < 0 and (place := rendered.find(text)) < 0:
+                raise VlmcError(
+                    f"this model's template has no place for such a {message['role']} message"
+                )
 
 
 def _strings(value: Any) -> Iterator[str]:
@@ -165,11 +212,3 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, list):
         for item in value:
             yield from _strings(item)
-
-
-def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
-    if isinstance(value, Mapping):
-        return {_map_strings(k, change): _map_strings(v, change) for k, v in value.items()}
-    if isinstance(value, list):
-        return [_map_strings(item, change) for item in value]
-    return change(value) if isinstance(value, str) else value

@@ -1,15 +1,17 @@
 """Reads chat messages, in the OpenAI or the transformers spelling, into one checked form."""
 
-import json
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 from PIL import Image
 
+from vlmc.bounded_json import JsonReader
 from vlmc.errors import VlmcError
 from vlmc.images.decode import ImageSource
+from vlmc.limits import Limits
 
 Message = Mapping[str, Any]
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
@@ -34,10 +36,15 @@ class Conversation:
     images: list[ImagePart]
 
 
-def read_messages(messages: Sequence[Message], allow_files: bool = True) -> Conversation:
+def read_messages(
+    messages: Sequence[Message], allow_files: bool = True, limits: Limits | None = None
+) -> Conversation:
+    limits = limits or Limits()
     if not isinstance(messages, list | tuple) or not messages:
         raise VlmcError("messages must be a list of at least one message")
-    conversation = Conversation([], [])
+    if len(messages) > limits.messages:
+        raise VlmcError(f"there are {len(messages):,} messages; the limit is {limits.messages:,}")
+    conversation, arguments = Conversation([], []), JsonReader(limits)
     for number, message in enumerate(messages):
         where = f"messages[{number}]"
         role = message.get("role") if isinstance(message, Mapping) else None
@@ -46,24 +53,28 @@ def read_messages(messages: Sequence[Message], allow_files: bool = True) -> Conv
         if message.get("audio") is not None:
             raise VlmcError(f"{where} has audio, which vlmc does not take")
         parts = _read_content(message.get("content"), where, conversation.images, allow_files)
-        read = {"role": "system" if role == "developer" else role, "content": parts}
+        read: dict[str, Any] = {"role": "system" if role == "developer" else role, "content": parts}
         if message.get("tool_calls"):
-            read["tool_calls"] = _read_tool_calls(message["tool_calls"], where)
+            read["tool_calls"] = _read_tool_calls(message["tool_calls"], where, arguments)
         if isinstance(reasoning := message.get("reasoning_content"), str):
             read["reasoning_content"] = reasoning
-        _append(conversation.messages, read)
-    return conversation
+        conversation.messages.append(read)
+    if (count := len(conversation.images)) > limits.images:
+        raise VlmcError(f"the request has {count} images; the limit is {limits.images}")
+    return Conversation(list(_join_system_messages(conversation.messages)), conversation.images)
 
 
-def _append(messages: list[dict[str, Any]], message: dict[str, Any]) -> None:
+def _join_system_messages(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Many templates read one system message only, and only its first part."""
-    if message["role"] == "system":
-        if messages and messages[-1]["role"] == "system":
-            message["content"] = messages.pop()["content"] + message["content"]
-        if all(part["type"] == "text" for part in message["content"]):
-            text = "\n\n".join(part["text"] for part in message["content"])
-            message["content"] = [{"type": "text", "text": text}]
-    messages.append(message)
+    for role, adjacent in groupby(messages, lambda message: message["role"]):
+        if role != "system":
+            yield from adjacent
+            continue
+        group = list(adjacent)
+        parts = [part for message in group for part in message["content"]]
+        if all(part["type"] == "text" for part in parts):
+            parts = [{"type": "text", "text": "\n\n".join(part["text"] for part in parts)}]
+        yield group[-1] | {"content": parts}
 
 
 def _read_content(
@@ -78,7 +89,7 @@ def _read_content(
         name = f"{where}.content[{number}]"
         if not isinstance(part, Mapping):
             raise VlmcError(f"{name} must be an object with a type")
-        kind = str(part.get("type"))
+        kind = str(part.get("type"))[:32]
         if kind == "text" and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
         elif kind in ("image", "image_url"):
@@ -100,7 +111,7 @@ def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImageP
         detail = url.get("detail", detail)
         url = url.get("url")
     if detail not in _DETAILS:
-        raise VlmcError(f"{name} has detail {detail!r:.40}; use auto, low or high")
+        raise VlmcError(f"{name} has an unknown detail; use auto, low or high")
     if isinstance(url, str):
         return ImagePart(Url(url), name, detail == "low")
     source = part.get("image", part.get("path"))
@@ -114,11 +125,16 @@ def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImageP
     return ImagePart(source, str(part.get("name", name)), detail == "low")
 
 
-def _read_tool_calls(calls: Any, where: str) -> list[dict[str, Any]]:
+def _read_tool_calls(calls: Any, where: str, reader: JsonReader) -> list[dict[str, Any]]:
+    def parse(arguments: object) -> object:
+        if not isinstance(arguments, str):
+            return arguments
+        return reader.read(arguments or "{}", f"{where}.tool_calls")
+
     try:
         functions = [(call["function"]["name"], call["function"]["arguments"]) for call in calls]
-        parsed = [(n, json.loads(a or "{}") if isinstance(a, str) else a) for n, a in functions]
-    except (TypeError, KeyError, ValueError, RecursionError):
+        parsed = [(name, parse(arguments)) for name, arguments in functions]
+    except (TypeError, KeyError, ValueError):
         parsed = []
     if not parsed or not all(isinstance(n, str) and isinstance(a, dict) for n, a in parsed):
         raise VlmcError(f"{where}.tool_calls must be functions with a name and JSON arguments")

@@ -1,6 +1,6 @@
 """A prompt as the engine takes it: tokens, image spans and rotary positions."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -52,14 +52,15 @@ class PreparedPrompt:
         later = np.arange(max(start, len(self.tokens)), stop, dtype=np.int32) + self.rope_delta
         return np.concatenate([self.positions[start:stop], later[:, None].repeat(3, axis=1)])
 
-    def embedded(self, start: int, stop: int) -> Iterator[tuple[int, Floats]]:
+    def embedded(
+        self, start: int, stop: int, features: Mapping[bytes, Floats]
+    ) -> Iterator[tuple[int, Floats]]:
         """The image rows within [start, stop), each stretch with its offset from `start`."""
         for span in self.spans:
             first, last = max(start, span.start), min(stop, span.stop)
             if first < last:
-                assert span.image.features is not None
                 shift = span.offset - span.start
-                yield first - start, span.image.features[first + shift : last + shift]
+                yield first - start, features[span.image.key][first + shift : last + shift]
 
 
 def text_prompt(tokens: list[int]) -> PreparedPrompt:

@@ -9,7 +9,7 @@ from jinja2 import TemplateError, ext, meta, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from vlmc.errors import VlmcError, first_line
+from vlmc.errors import QuotingError, VlmcError, first_line
 
 
 class _GenerationTag(ext.Extension):
@@ -41,6 +41,9 @@ class ChatTemplate:
         try:
             tree = environment.parse(source)
             self.variables = frozenset(meta.find_undeclared_variables(tree))
+            constants = (node.value for node in tree.find_all(nodes.Const))
+            texts = (node.data for node in tree.find_all(nodes.TemplateData))
+            self.literals = frozenset(text for text in (*constants, *texts) if type(text) is str)
             self._template = environment.from_string(tree)
         except TemplateError as error:
             raise VlmcError(f"the chat template is invalid: {first_line(error)}") from None
@@ -58,5 +61,5 @@ class ChatTemplate:
         try:
             return self._template.render(self._tokens | variables)
         except Exception as error:  # a template is a program, and can fail in any way
-            cause = first_line(error)
-            raise VlmcError(f"the model's chat template refuses these messages: {cause}") from None
+            cause = "the model's chat template refuses these messages"
+            raise QuotingError(cause, first_line(error)) from None

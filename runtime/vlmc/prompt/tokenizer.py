@@ -1,28 +1,27 @@
 """Text to tokens and back, such that only a template can write a special token."""
 
-import ctypes
 import re
 import secrets
-import sys
 from collections.abc import Sequence
 
 import tokenizers
 from tokenizers import AddedToken
 
+from vlmc.memory import release_free_memory
+from vlmc.prompt.quoting import MARK
+
 
 class Tokenizer:
     """Special tokens are matched only under secret aliases, which `encode` puts in their place.
 
-    Text that went through `quote` is hidden from that substitution, and so stays plain text.
+    Text that a `Quoter` has marked is hidden from that substitution, and so stays plain text.
     Nothing plainer works: the library matches special tokens in a whole text or nowhere in it,
     and encoding a prompt in parts changes the tokens at each seam.
     """
 
     def __init__(self, source: str, image_token: int) -> None:
         self._inner = tokenizers.Tokenizer.from_str(source)
-        # Parsing a large vocabulary frees twice what it keeps, and glibc would hold on to that.
-        if sys.platform == "linux":
-            ctypes.CDLL(None).malloc_trim(0)
+        release_free_memory()  # parsing a large vocabulary frees twice what it keeps
         self.placeholder: str = self._inner.id_to_token(image_token)
         added = self._inner.get_added_tokens_decoder()
         if image_token not in added or not added[image_token].special:
@@ -50,21 +49,14 @@ class Tokenizer:
         }
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)))
-        self._quotes = {text[0]: f"\ue002{secret}{ord(text[0])}\ue003" for text in self._aliases}
-
-    def mentions_special(self, text: str) -> bool:
-        return bool(self._special.search(text))
-
-    def quote(self, text: str) -> str:
-        return text.translate(str.maketrans(self._quotes))
+        self.specials = frozenset(self._aliases)
 
     def encode(self, text: str, framed: bool = False) -> list[int]:
         """`framed` adds what the tokenizer puts around a text, usually a start token."""
-        text = self._special.sub(lambda match: self._aliases[match[0]], text)
-        for character, quoted in self._quotes.items():
-            text = text.replace(quoted, character)
-        ids = self._inner.encode(text, add_special_tokens=framed).ids
-        return [self._real_ids.get(number, number) for number in ids]
+        text = self._special.sub(lambda match: self._aliases[match[0]], text).replace(MARK, "")
+        # Unlike `encode`, this releases the GIL.
+        [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=framed)
+        return [self._real_ids.get(number, number) for number in encoding.ids]
 
     def decode(self, ids: Sequence[int]) -> str:
         # An alias may have got the id of one of the spare rows of the model's table.

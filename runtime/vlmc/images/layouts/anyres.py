@@ -53,6 +53,14 @@ class GridPlan(Plan):
         columns, rows = self._shrunk
         return self._side**2 + rows * (columns + 1)
 
+    @property
+    def tile_size(self) -> Size:
+        return self.layout.tile, self.layout.tile
+
+    @property
+    def tile_count(self) -> int:
+        return 1 + self.canvas[0] * self.canvas[1] // self.layout.tile**2
+
     def cut(self, image: Image.Image) -> list[Image.Image]:
         tile = self.layout.tile
         padded = pad_centred(self._resize(image, self.size), self.canvas, (0, 0, 0))

@@ -12,6 +12,7 @@ from vlmc.artifact.manifest import ImageRecipe
 from vlmc.errors import VlmcError
 
 Size = tuple[int, int]  # (width, height), as in Pillow
+_LONGEST_EXACT_SIDE = 1 << 16
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,20 @@ class Plan(ABC):
     @property
     @abstractmethod
     def tokens(self) -> int: ...
+
+    @property
+    def tile_size(self) -> Size:
+        return self.size
+
+    @property
+    def tile_count(self) -> int:
+        return 1
+
+    @property
+    def tile_patches(self) -> int:
+        """The rows that the tower takes for each tile."""
+        (width, height), recipe = self.tile_size, self.recipe
+        return recipe.class_rows + (width // recipe.patch) * (height // recipe.patch)
 
     @abstractmethod
     def cut(self, image: Image.Image) -> list[Image.Image]:
@@ -46,11 +61,13 @@ class Plan(ABC):
         return np.concatenate(tiles)
 
     def _resize(self, image: Image.Image, size: Size) -> Image.Image:
-        return image.resize(size, Image.Resampling(self.recipe.resample))
+        # A filter's table takes 48 bytes for each pixel of a side, so shrink an endless one first.
+        gap = 3.0 if max(image.size) > _LONGEST_EXACT_SIDE else None
+        return image.resize(size, Image.Resampling(self.recipe.resample), reducing_gap=gap)
 
     def _pad_to_square(self, image: Image.Image) -> Image.Image:
         # Padding a long strip at full size would take memory by the square of its length.
-        if max(image.size) ** 2 > 4 * image.width * image.height + (1 << 24):
+        if max(image.size) ** 2 > min(4 * image.width * image.height + (1 << 24), 1 << 27):
             image = image.copy()
             image.thumbnail((4096, 4096))
         red, green, blue = (int(255 * mean) for mean in self.recipe.mean)

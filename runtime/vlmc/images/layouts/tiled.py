@@ -52,10 +52,16 @@ class SplitPlan(Plan):
 
     @property
     def tokens(self) -> int:
-        tiles = self.columns * self.rows
-        if tiles > 1:
-            tiles += 1  # the whole image follows a grid
-        return tiles * tile_tokens(self.recipe, self.layout.tile)
+        return self.tile_count * tile_tokens(self.recipe, self.layout.tile)
+
+    @property
+    def tile_size(self) -> Size:
+        return self.layout.tile, self.layout.tile
+
+    @property
+    def tile_count(self) -> int:
+        grid = self.columns * self.rows
+        return 1 if grid == 1 else grid + 1  # the whole image follows a grid
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         # Three resizes in a row, because that is what the model was trained on.
