@@ -69,10 +69,10 @@ class Vlmc:
             [{"role": "user", "content": [{"type": "image", "image": tile}]}]
         )
         [image] = self.engine.prompts.from_chat(conversation, 64).images
-        image.tiles, start = [tile], time.perf_counter()
-        while not self.engine.encoder.has_features(image):
-            self.engine.encoder.advance(image)
-        return time.perf_counter() - start, image.features
+        start = time.perf_counter()
+        with mock.patch.object(type(image), "cut", return_value=[tile]):  # the peers' own pixels
+            features = self.engine.encoder.encode(image)
+        return time.perf_counter() - start, features
 
     def peak_memory(self):
         return workloads.peak_memory()

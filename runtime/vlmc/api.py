@@ -89,6 +89,7 @@ class Model:
     def stream(self, messages: Sequence[Message], **options: Unpack[Options]) -> Stream:
         """Bad messages, images or options fail here, before anything runs."""
         started, engine = time.perf_counter(), self._engine
+        engine.require_own_process()
         if unknown := options.keys() - Options.__annotations__.keys():
             raise TypeError(f"unknown option {min(unknown)!r}")
         budget, think = options.pop("max_image_tokens", None), options.pop("think", False)
@@ -97,7 +98,8 @@ class Model:
         if options.get("max_tokens") is None:
             options["max_tokens"] = DEFAULT_MAX_TOKENS
         sampling = choose_sampling(engine.manifest.text.sampling, **options)
-        prompt = engine.prompts.from_chat(read_messages(messages), budget, bool(think))
+        conversation = read_messages(messages, limits=engine.limits)
+        prompt = engine.prompts.from_chat(conversation, budget, bool(think))
         events: deque[Event] = deque()
         request = Request(prompt, sampling, engine.prompts.tokenizer, events.append, started)
         return Stream(engine, request, events)

@@ -80,10 +80,10 @@ def test_every_target_computes_what_transformers_does(zoo, everywhere, monkeypat
     conversation = read_messages([user(image, "Hi")])
     expected = zoo.reference("qwen3_5").run(conversation.messages, [image], {}, 4)
     prompt = running.prompts.from_chat(conversation)
-    probe.encode_images(running, prompt)
-    logits = probe.forced_logits(running, prompt, expected.answer[:-1], [32, 40, 1, 1])
+    features = probe.encode_images(running, prompt)
+    logits = probe.forced_logits(running, prompt, expected.answer[:-1], [32, 40, 1, 1], features)
     bars = stages.BARS["q8"]
-    assert stages.embeddings(prompt.images[0].features, expected.image_rows, bars).passed
+    assert stages.embeddings(probe.image_rows(prompt, features), expected.image_rows, bars).passed
     assert stages.logits(logits, expected.logits, bars).passed
 
 

@@ -139,9 +139,9 @@ def test_a_work_split_that_drops_rows_shows_only_on_a_large_image(zoo, tmp_path,
     large = picture(420, 420)
     conversation = read_messages([user(large)])
     prompt = engine.prompts.from_chat(conversation)
-    probe.encode_images(engine, prompt)
+    rows = probe.image_rows(prompt, probe.encode_images(engine, prompt))
     expected = zoo.reference("qwen2_vl").run(conversation.messages, [large], {}, 1).image_rows
-    assert not stages.embeddings(prompt.images[0].features, expected, stages.BARS["f32"]).passed
+    assert not stages.embeddings(rows, expected, stages.BARS["f32"]).passed
 
 
 @pytest.mark.parametrize(("name", "wrong"), [("qwen3_vl", "centres"), ("paddleocr_vl", "corners")])

@@ -78,7 +78,6 @@ def test_any_number_of_threads_gives_the_same_bits(zoo, name, quant):
         engine = zoo.engine(name, quant, threads=threads)
         prompt = engine.prompts.from_chat(conversation)
         assert len(prompt.tokens) > 512  # three splits of attention
-        probe.encode_images(engine, prompt)
         return probe.forced_logits(engine, prompt, [5, 6, 7, 8, 9], chunks)
 
     expected = logits(1)

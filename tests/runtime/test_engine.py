@@ -10,7 +10,6 @@ import pytest
 from PIL import Image
 
 import vlmc
-from support.engines import never_stopping
 from support.pictures import picture, user
 from vlmc.api import Model
 from vlmc.backend.language import LanguageExecutor, SequenceInput
@@ -84,20 +83,6 @@ def test_in_the_slot_that_a_failed_image_request_left(zoo, monkeypatch, name):
     assert tokens(answers(model, together=False)) == expected
 
 
-def test_streams_flow_while_an_image_is_encoded(zoo):
-    engine = never_stopping(zoo.engine("smolvlm"))
-    model = Model(engine)
-    flowing = model.stream([user("Describe the Moon.")], max_tokens=500, top_k=1)
-    engine.step()
-    large, before = model.stream([user(picture(400, 400))]), flowing._request.sequence.computed
-    steps = 0
-    while not engine.encoder.encoded:
-        engine.step()
-        steps += 1
-        assert flowing._request.sequence.computed == before + steps
-    assert steps > 10 and large.result.usage.image_tokens == 40
-
-
 def test_only_true_repeats_hit_a_cache(zoo):
     engine = zoo.engine("qwen2_5_vl")
     model = Model(engine)
@@ -145,7 +130,9 @@ def test_a_model_can_be_dropped_in_the_middle_of_an_image(zoo):
         for steps in (1, 2, 3):
             model = vlmc.load(sys.argv[1])
             stream = model.stream([{"role": "user", "content": content}])
-            for _ in range(steps):
+            while not model._engine.encoder.has_work:
+                model._engine.step()
+            for _ in range(steps - 1):
                 model._engine.step()
             assert model._engine.encoder.encoded == 0
             del model, stream

@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
 from support.fuzzing import SEEDED
+from vlmc.engine.prefill_shares import share_rows
 from vlmc.engine.prefix_cache import Allocator
 from vlmc.engine.scheduler import Capacity, Chunk, Scheduler, SequenceState
 
@@ -47,7 +49,7 @@ class Simulation:
         chunks = scheduler.plan()
         assert sum(chunk.stop - chunk.start for chunk in chunks) <= self.capacity.step_rows
         assert len({chunk.sequence for chunk in chunks}) == len(chunks) <= self.capacity.sequences
-        decoding = {t for t in scheduler.running if t.pending == 1 and not t.blocked}
+        decoding = {t for t in scheduler.running if t.pending == 1 and t.is_ready}
         assert decoding <= {chunk.sequence for chunk in chunks}
         if draft_rows and len(chunks) == 1 and chunks[0].sequence in decoding:
             self.draft(chunks[0], draft_rows, right_rows)
@@ -85,7 +87,8 @@ class Simulation:
 
     def compute(self, chunk, row_ids):
         sequence = chunk.sequence
-        assert not sequence.blocked and chunk.start < chunk.stop
+        assert sequence.barrier is None or chunk.start < sequence.barrier
+        assert chunk.start < chunk.stop
         for row in range(chunk.start, chunk.stop):
             self.pages[sequence.pages[row // ROWS]][row % ROWS] = row_ids[: row + 1]
         for row in range(chunk.stop):
@@ -143,9 +146,9 @@ def test_no_request_is_lost_or_reads_anothers_state(capacity, actions):
             elif action == "restart":
                 scheduler.restart(sequence)
             else:
-                sequence.blocked = not sequence.blocked
+                sequence.barrier = value % 12 if sequence.barrier is None else None
     for sequence in run.remaining:
-        sequence.blocked = False
+        sequence.barrier = None
     for _ in range(40 * len(run.remaining)):
         run.step()
     assert not run.remaining and not scheduler.running and not scheduler.waiting
@@ -153,3 +156,82 @@ def test_no_request_is_lost_or_reads_anothers_state(capacity, actions):
         pass
     assert scheduler.pages.available == capacity.pages
     assert scheduler.slots.available == scheduler.slots.count
+
+
+def simulation(pages, sequences=8):
+    return Simulation(Capacity(pages, ROWS, sequences, step_rows=16, prefixes=8, recurrent=False))
+
+
+def arrive(run, token, rows, tokens=1, **options):
+    sequence = SequenceState([token] * rows, **options)
+    run.remaining[sequence] = tokens
+    run.scheduler.add(sequence)
+    return sequence
+
+
+def is_cached(run, token):
+    return run.scheduler.prefixes.match(np.full(3, token))[1] > 0
+
+
+def test_a_request_that_must_wait_evicts_nothing_and_later_only_what_it_needs():
+    run = simulation(pages=20)
+    for token in range(2, 7):
+        arrive(run, token, ROWS)
+        run.step()
+    held = arrive(run, 7, 10 * ROWS, barrier=0)
+    large = arrive(run, 8, 17 * ROWS)
+    run.step()
+    assert large in run.scheduler.waiting and run.scheduler.pages.available == 5
+    run.scheduler.remove(held)
+    run.scheduler.admit()
+    assert large in run.scheduler.running
+    assert [is_cached(run, token) for token in range(2, 7)] == [False, False, True, True, True]
+
+
+def test_a_prefix_whose_pages_are_in_use_is_not_evicted_for_them():
+    run = simulation(pages=8)
+    arrive(run, 2, 2 * ROWS)
+    run.step()
+    arrive(run, 2, 2 * ROWS + 1, barrier=0)  # shares the oldest prefix's pages
+    run.scheduler.admit()
+    arrive(run, 3, 2 * ROWS)
+    run.step()
+    last = arrive(run, 4, 4 * ROWS)
+    run.scheduler.admit()
+    assert last in run.scheduler.running and is_cached(run, 2) and not is_cached(run, 3)
+
+
+def test_short_prompts_pass_one_that_does_not_fit_and_do_not_starve_it():
+    run = simulation(pages=20)
+    first, large = arrive(run, 2, 8 * ROWS, barrier=0), arrive(run, 3, 17 * ROWS)
+    short = [arrive(run, 4 + number, ROWS, barrier=0) for number in range(5)]
+    for _ in range(2):
+        run.scheduler.admit()
+        assert run.scheduler.running == [first, *short[:3]]
+        arrive(run, 9, ROWS, barrier=0)
+    run.scheduler.remove(first)
+    run.scheduler.admit()
+    assert large in run.scheduler.running
+
+
+def test_slow_prompts_leave_places_for_quick_ones():
+    run = simulation(pages=400)
+    for token in range(20):
+        arrive(run, 2 + token, 40 if token % 2 else 8, barrier=0, has_images=True)
+    short = arrive(run, 30, 5)
+    run.step()
+    assert short not in run.remaining
+
+
+@SEEDED
+@given(st.lists(st.integers(1, 3000), min_size=1, max_size=12), st.integers(1, 256))
+def test_shares_fit_the_step_and_the_oldest_prompt_always_moves(needs, room):
+    shares = share_rows(needs, room)
+    assert sum(shares) <= room and shares[0] > 0
+    assert all(0 <= share <= need for share, need in zip(shares, needs, strict=True))
+    if min(needs) <= room // 2:
+        assert shares[needs.index(min(needs))] == min(needs)
+
+
+def test_equal_prompts_are_prefilled_in_order():
+    assert share_rows([1024] * 3, 256) == [256, 0, 0]

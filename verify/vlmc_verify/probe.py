@@ -1,7 +1,7 @@
 """Drives an engine's parts directly, to see the values between them."""
 
 import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import numpy as np
@@ -15,10 +15,12 @@ from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
 
 
-def encode_images(engine: Engine, prompt: PreparedPrompt) -> None:
-    for image in prompt.images:
-        while not engine.encoder.has_features(image):
-            engine.encoder.advance(image)
+def encode_images(engine: Engine, prompt: PreparedPrompt) -> dict[bytes, Floats]:
+    return {image.key: engine.encoder.encode(image) for image in prompt.images}
+
+
+def image_rows(prompt: PreparedPrompt, features: Mapping[bytes, Floats]) -> Floats:
+    return np.concatenate([rows for _, rows in prompt.embedded(0, len(prompt.tokens), features)])
 
 
 def greedy(engine: Engine, prompt: PreparedPrompt, max_tokens: int) -> Generation:
@@ -43,9 +45,10 @@ def forced_logits(
     prompt: PreparedPrompt,
     continuation: Sequence[int],
     chunk_sizes: Iterable[int] | None = None,
+    features: Mapping[bytes, Floats] | None = None,
 ) -> Floats:
     """The logits after the prompt and after each token of the continuation."""
-    language = engine.manifest.language
+    language, features = engine.manifest.language, features or encode_images(engine, prompt)
     tokens = [*prompt.tokens, *continuation]
     first_wanted, start, logits = len(prompt.tokens) - 1, 0, []
     with fresh_sequence(engine, len(tokens)) as sequence:
@@ -58,7 +61,7 @@ def forced_logits(
                 sequence.pages,
                 sequence.slot,
                 wanted=max(0, stop - max(start, first_wanted)),
-                embedded=list(prompt.embedded(start, stop)),
+                embedded=list(prompt.embedded(start, stop, features)),
             )
             logits.append(engine.executor.step([step]))
             start = stop

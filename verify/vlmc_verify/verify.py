@@ -3,7 +3,6 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-import numpy as np
 from PIL import Image, ImageDraw
 
 from vlmc.artifact.hub import checkpoint_folder
@@ -63,19 +62,18 @@ def compare(
     conversation = read_messages(messages)
     prompt = engine.prompts.from_chat(conversation, budget)
     answer_tokens = min(answer_tokens, engine.context - len(prompt.tokens))
-    images = [engine.prompts.decode(part).pixels for part in conversation.images]
+    images = [engine.prompts.read_image(part).decode().pixels for part in conversation.images]
     settings = _image_settings(reference, prompt, budget)
     expected = reference.run(conversation.messages, images, settings, answer_tokens)
     bars, recipe = stages.BARS[engine.manifest.quant], engine.manifest.vision.recipe
 
-    outcomes = {}
+    outcomes, features = {}, probe.encode_images(engine, prompt)
     if images:
         pairs = zip(prompt.images, images, strict=True)
         tiles = [tile for prepared, image in pairs for tile in prepared.plan.cut(image)]
         ours = [normalized_pixels(recipe, tile) for tile in tiles]
         outcomes["pixels"] = stages.pixels(ours, expected.pixels)
-        probe.encode_images(engine, prompt)
-        rows = np.concatenate([rows for _, rows in prompt.embedded(0, len(prompt.tokens))])
+        rows = probe.image_rows(prompt, features)
         outcomes["image embeddings"] = stages.embeddings(rows, expected.image_rows, bars)
     outcomes["token ids"] = stages.identical(prompt.tokens, expected.tokens)
     fed_back = expected.answer[:-1]
@@ -83,11 +81,11 @@ def compare(
     outcomes["positions"] = stages.identical(positions, expected.positions)
     if expected.logits.shape[1] != engine.manifest.language.vocabulary:
         return outcomes | {"logits": Outcome(False, "the vocabularies differ in size", {})}
-    whole = probe.forced_logits(engine, prompt, fed_back)
+    whole = probe.forced_logits(engine, prompt, fed_back, features=features)
     outcomes["logits"] = stages.logits(whole, expected.logits, bars)
     answer = probe.greedy(engine, prompt, answer_tokens)
     outcomes["greedy tokens"] = stages.greedy_tokens(answer, expected, bars)
-    chunked = probe.forced_logits(engine, prompt, fed_back, _UNEVEN_CHUNKS)
+    chunked = probe.forced_logits(engine, prompt, fed_back, _UNEVEN_CHUNKS, features)
     return outcomes | {"chunked prefill": stages.same_bits(chunked, whole)}
 
 

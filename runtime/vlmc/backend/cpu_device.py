@@ -1,8 +1,11 @@
 """IREE's CPU device: worker threads, loaded modules, and arrays that both sides can see."""
 
+import ctypes
 import mmap
+import os
 import re
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from math import prod
 from typing import Any, NamedTuple
@@ -25,6 +28,16 @@ _ELEMENTS = {
 _TENSOR = re.compile(r"tensor<(\w+)>")
 rt.disable_leak_checker()  # it reports, at exit, every model that is still loaded
 _flags_lock = threading.Lock()  # IREE's flags are global, and a new driver reads them
+
+
+def _abandon_inherited_devices() -> None:
+    """Freeing one after a fork would wait for threads that the child does not have."""
+    for device in _devices:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(device))
+
+
+_devices: weakref.WeakSet["CpuDevice"] = weakref.WeakSet()
+os.register_at_fork(after_in_child=_abandon_inherited_devices)
 
 
 class _Handle:
@@ -60,6 +73,7 @@ class CpuDevice:
                 f"--task_worker_stack_size={WORKER_STACK_BYTES}",
             )
             self._device = rt.create_hal_driver("local-task").create_default_device()
+        _devices.add(self)
         self._weights = weights  # parameters point into it
         instance = rt.VmInstance()
         index = rt.ParameterIndex()

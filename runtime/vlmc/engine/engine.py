@@ -1,33 +1,29 @@
-"""Continuous batching: each step admits, encodes a slice of an image, runs rows and samples."""
+"""Continuous batching: a step admits, and then decodes, prefills or runs a slice of the tower."""
 
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from math import prod
-
-import numpy as np
 
 from vlmc.arrays import Floats
-from vlmc.artifact.manifest import Language
 from vlmc.artifact.reader import Artifact
 from vlmc.backend import cores
 from vlmc.backend.language import LanguageExecutor
 from vlmc.backend.loading import load_build
-from vlmc.engine.image_encoder import FeatureCache, ImageEncoder
+from vlmc.engine.capacity import plan_capacity
+from vlmc.engine.image_encoder import ImageEncoder
+from vlmc.engine.interrupts import deferring_interrupts
 from vlmc.engine.request import Constraint, Event, Request, TextDelta
 from vlmc.engine.sampling import SamplingParams
-from vlmc.engine.scheduler import Capacity, Chunk, Scheduler, SequenceState
+from vlmc.engine.scheduler import Chunk, Scheduler, SequenceState
+from vlmc.engine.turns import Turns
 from vlmc.errors import VlmcError
-from vlmc.images.prepare import PreparedImage
 from vlmc.limits import Limits
+from vlmc.memory import MemoryBudget
 from vlmc.prompt.builder import PromptBuilder
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
-
-DEFAULT_CONTEXT = 32768
-_DEFAULT_CACHE_BYTES = 1 << 30
-_PREFIXES, _SNAPSHOTS = 64, 16  # a snapshot of recurrent state takes tens of megabytes
 
 
 class Engine:
@@ -52,17 +48,25 @@ class Engine:
 
         self._speculates = speculate
         self.build = artifact.runnable_build()
-        self.features = FeatureCache()
-        self.prompts = PromptBuilder(artifact, self.context, limits or Limits(), self.features)
+        self.limits = limits or Limits()
+        self.memory = MemoryBudget(self.limits.memory_bytes)
+        self.prompts = PromptBuilder(artifact, self.context, self.limits, self.memory.decoding)
         device = load_build(artifact, self.build, self.threads)
         self.executor = LanguageExecutor(device, language, capacity.pages, capacity.slots)
-        self.encoder = ImageEncoder(device, manifest.vision, self.features)
+        self.encoder = ImageEncoder(device, manifest.vision, self.memory, self.threads)
         self.scheduler = Scheduler(capacity, self.executor)
         self._arriving: deque[Request] = deque()
         self._requests: dict[SequenceState, Request] = {}
         # They shared a step that failed, and run alone until it is known whose fault that was.
         self._suspects: set[SequenceState] = set()
-        self._lock = threading.Lock()
+        self._turns = Turns()
+        self._is_torn = False  # an exception ended the last step halfway
+        self._lock, self._process = threading.Lock(), os.getpid()
+
+    def require_own_process(self) -> None:
+        """Its worker threads do not survive a fork, so a step in the child would never end."""
+        if os.getpid() != self._process:
+            raise VlmcError("this model was loaded before a fork; load it again in this process")
 
     @property
     def active(self) -> int:
@@ -98,13 +102,17 @@ class Engine:
 
     def step(self) -> bool:
         """False if there was nothing to do."""
-        with self._lock:
+        self.require_own_process()
+        with self._lock, deferring_interrupts():
+            if self._is_torn:
+                self._recover()
+            self._is_torn = True
             self._take_in()
             self.scheduler.admit()
-            self._encode_slice()
-            if chunks := self.scheduler.plan():
-                self._compute(chunks)
-            return bool(chunks or self._requests)
+            self._take_turn()
+            self._track_images()  # so that an idle engine holds none
+            self._is_torn = False
+            return bool(self._requests)
 
     def fail_all(self, error: Exception) -> None:
         """For when the engine itself has broken, so it relies on no other part."""
@@ -117,43 +125,72 @@ class Engine:
     def forget(self) -> None:
         """Empty the caches of image embeddings and prefixes."""
         with self._lock:
-            self.features.clear()
+            self.encoder.cache.clear()
             while self.scheduler.prefixes.evict():
                 pass
 
+    def _recover(self) -> None:
+        """Trusts only what each request has published. The rest is computed again."""
+        self.scheduler.reset()
+        self.encoder.want({})
+        for sequence, request in list(self._requests.items()):
+            request.rewind()
+            if request.is_over:
+                del self._requests[sequence]
+            else:
+                self.scheduler.add(sequence)
+
     def _take_in(self) -> None:
         while self._arriving:
-            request = self._arriving.popleft()
-            self._requests[request.sequence] = request
-            self.scheduler.add(request.sequence)
+            request = self._arriving[0]
+            if request.sequence not in self._requests:
+                self._requests[request.sequence] = request
+                self.scheduler.add(request.sequence)
+            self._arriving.popleft()
         for request in [request for request in self._requests.values() if request.cancelled]:
             self._end(request, None)
 
-    def _encode_slice(self) -> None:
-        """One stage of the oldest running request's next image. Sequences wait for their images."""
-        waiting = []
-        for sequence in self.scheduler.running:
-            image = self._next_image(sequence)
-            sequence.blocked = image is not None
-            if image is not None:
-                waiting.append((self._requests[sequence], image))
-        if not waiting:
-            self.encoder.abandon()
+    def _take_turn(self) -> None:
+        """Decoding, prefill and the tower get equal time, however long their steps are."""
+        self._track_images()
+        has_work = {
+            "prefill": self.scheduler.has_prefill,
+            "decode": self.scheduler.has_decoding,
+            "tower": self.encoder.has_work,
+        }
+        if not any(has_work.values()):
+            self.encoder.wait()
             return
-        request, image = waiting[0]
-        start = time.perf_counter()
-        try:
-            self.encoder.advance(image)
-        except Exception as error:
-            self._end(request, error)
-        request.vision_s += time.perf_counter() - start
+        with self._turns.take([kind for kind, has in has_work.items() if has]) as turn:
+            if turn == "tower":
+                self._encode_slice()
+            elif chunks := self.scheduler.plan(with_prefill=turn == "prefill"):
+                self._compute(chunks)
 
-    def _next_image(self, sequence: SequenceState) -> PreparedImage | None:
-        """The first image that the sequence still needs; those in a cached prefix it does not."""
-        for span in self._requests[sequence].prompt.spans:
-            if span.stop > sequence.computed and not self.encoder.has_features(span.image):
-                return span.image
-        return None
+    def _track_images(self) -> None:
+        """A sequence holds one image's features at a time, and stops before its next image."""
+        is_plain = (
+            s.pending == 1 and s.is_answering and s.barrier is None for s in self.scheduler.running
+        )
+        if self.encoder.is_idle and all(is_plain):
+            return  # the usual decode step
+        upcoming = {s: list(self._requests[s].upcoming_spans()) for s in self.scheduler.running}
+        self.encoder.want({s[0].image.key: s[0].image for s in upcoming.values() if s})
+        for sequence, spans in upcoming.items():
+            key = spans[0].image.key if spans else None
+            if key is not None and key not in self.encoder.features:
+                sequence.barrier = sequence.computed
+            else:
+                sequence.barrier = next((s.start for s in spans if s.image.key != key), None)
+
+    def _encode_slice(self) -> None:
+        key, seconds, failure = self.encoder.advance()
+        for request in [self._requests[sequence] for sequence in self.scheduler.running]:
+            span = next(request.upcoming_spans(), None)
+            if span and span.image.key == key:
+                request.vision_s += seconds
+                if failure:
+                    self._end(request, failure)
 
     def _compute(self, chunks: list[Chunk]) -> None:
         chunks = self._isolate_suspect(chunks)
@@ -162,28 +199,32 @@ class Engine:
         try:
             draft = self._draft(requests, chunks)
             batch = [
-                request.step_input(chunk, draft)
+                request.step_input(chunk, draft, self.encoder.features)
                 for request, chunk in zip(requests, chunks, strict=True)
             ]
             logits = iter(self.executor.step(batch))
-        except BaseException as error:
+        except Exception as error:
             for request in reversed(requests):
                 self.scheduler.restart(request.sequence)  # the step may have changed its state
-            if not isinstance(error, Exception):
-                raise
             if len(requests) == 1:
                 self._end(requests[0], error)
             else:
                 self._suspects |= {request.sequence for request in requests}
             return
-        elapsed = time.perf_counter() - start
+        elapsed, outcomes = time.perf_counter() - start, {}
         for request, chunk in zip(requests, chunks, strict=True):
             self.scheduler.commit(chunk)
             if not request.is_decoding:
                 request.prefill_s += elapsed
             if chunk.is_last:
                 self._suspects.discard(request.sequence)
-                self._sample(request, logits, draft)
+                outcomes[request] = self._sample(request, logits, draft)
+        # Only now, so that the step counts for all of its requests or for none.
+        for request, outcome in outcomes.items():
+            if outcome:
+                self._end(request, outcome)
+            else:
+                request.publish()
 
     def _isolate_suspect(self, chunks: list[Chunk]) -> list[Chunk]:
         """A sequence from a failed step runs alone, so that a second failure names its cause."""
@@ -205,7 +246,9 @@ class Engine:
         draft = request.drafter.propose()[: self.context - chunk.stop]
         return draft[: self.scheduler.begin_draft(request.sequence, len(draft))]
 
-    def _sample(self, request: Request, logits: Iterator[Floats], draft: list[int]) -> None:
+    def _sample(
+        self, request: Request, logits: Iterator[Floats], draft: list[int]
+    ) -> Generation | Exception | None:
         """Samples as plain decoding would. A drafted row counts only if its token was chosen."""
         outcome: Generation | Exception | None
         stops, accepted = self.manifest.text.stop_tokens, 0
@@ -219,40 +262,18 @@ class Engine:
                 ):
                     break
                 accepted += 1
+        except VlmcError as error:
+            outcome = error.with_traceback(None)  # a cycle through this frame would hold the step
         except Exception as error:
             outcome = error
         if draft:
             request.drafter.learn(len(draft), accepted)
             self.scheduler.end_draft(request.sequence, len(draft), accepted)
-        if outcome:
-            self._end(request, outcome)
+        return outcome
 
     def _end(self, request: Request, outcome: Generation | Exception | None) -> None:
         self._suspects.discard(request.sequence)
         self.scheduler.remove(request.sequence, remember=isinstance(outcome, Generation))
-        if self._requests.pop(request.sequence, None) and outcome is not None:
-            request.listener(outcome)
-
-
-def plan_capacity(
-    language: Language, context: int | None, cache_tokens: int | None
-) -> tuple[int, Capacity]:
-    """The context and the cache's size, checked and with their defaults filled in."""
-    context = min(language.context, DEFAULT_CONTEXT) if context is None else context
-    if not 2 <= context <= language.context:
-        raise VlmcError(f"context must be from 2 to the model's {language.context} tokens")
-    if cache_tokens is None:
-        paged = (t for layer in language.layers if layer.storage == "paged" for t in layer.tensors)
-        page_bytes = sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in paged)
-        affordable = _DEFAULT_CACHE_BYTES // max(page_bytes, 1) * language.page_rows
-        cache_tokens = max(context, min(affordable, language.sequences * context))
-    if cache_tokens < context:
-        raise VlmcError(f"a cache of {cache_tokens} tokens cannot hold the context of {context}")
-    return context, Capacity(
-        pages=-(-cache_tokens // language.page_rows),
-        page_rows=language.page_rows,
-        sequences=language.sequences,
-        step_rows=language.buckets[-1].rows,
-        prefixes=_SNAPSHOTS if language.is_recurrent else _PREFIXES,
-        recurrent=language.is_recurrent,
-    )
+        if outcome is not None:
+            request.publish(outcome)
+        self._requests.pop(request.sequence, None)

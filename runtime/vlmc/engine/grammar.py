@@ -8,7 +8,7 @@ import llguidance
 import numpy as np
 
 from vlmc.arrays import Floats
-from vlmc.errors import VlmcError
+from vlmc.errors import QuotingError, VlmcError
 from vlmc.limits import Limits
 from vlmc.prompt.vocabulary import Vocabulary
 
@@ -37,7 +37,7 @@ class Grammar:
 
     def _check(self) -> None:
         if self._matcher.is_error():
-            raise VlmcError(f"the schema cannot be enforced: {_cause(self._matcher.get_error())}")
+            raise _unenforceable(self._matcher)
 
 
 class Grammars:
@@ -45,12 +45,14 @@ class Grammars:
         self._vocabulary, self._limits = vocabulary, limits
 
     def for_schema(self, schema: Schema, starts_after: int | None) -> Grammar:
+        self._require_few_optional(schema)
         return self._build(f"start: {self._json(schema)}", starts_after)
 
     def for_call(
         self, functions: Sequence[tuple[str, Schema | None]], starts_after: int | None
     ) -> Grammar:
         """{"name": ..., "arguments": ...}. Each schema stays a root, so its references resolve."""
+        self._require_few_optional([parameters for _, parameters in functions])
         rules = ["start: " + " | ".join(f"call{i}" for i in range(len(functions)))]
         for i, (name, parameters) in enumerate(functions):
             opening = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
@@ -58,6 +60,12 @@ class Grammars:
             rules.append(f'call{i}: {opening} arguments{i} "}}"')
             rules.append(f"arguments{i}: {self._json({'type': 'object', **schema})}")
         return self._build("\n".join(rules), starts_after)
+
+    def _require_few_optional(self, schemas: object) -> None:
+        """A grammar's cost grows with the square of the properties that may be left out."""
+        count, limit = _optional_properties(schemas), self._limits.schema_properties
+        if count > limit:
+            raise VlmcError(f"the schema has {count:,} optional properties; the limit is {limit:,}")
 
     def _json(self, schema: Schema) -> str:
         return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
@@ -68,9 +76,22 @@ class Grammars:
             raise VlmcError(f"the schema is larger than the limit of {limit:,} bytes")
         matcher = llguidance.LLMatcher(self._vocabulary.table, lark, log_level=0)
         if matcher.is_error():
-            raise VlmcError(f"the schema cannot be enforced: {_cause(matcher.get_error())}")
+            raise _unenforceable(matcher)
         return Grammar(matcher, starts_after)
 
 
-def _cause(report: str) -> str:
-    return report.strip().splitlines()[0][:300]
+def _optional_properties(value: object) -> int:
+    if isinstance(value, list):
+        return sum(map(_optional_properties, value))
+    if not isinstance(value, Mapping):
+        return 0
+    properties, required = value.get("properties"), value.get("required")
+    names = set(properties) if isinstance(properties, Mapping) else set()
+    if isinstance(required, list):
+        names -= {name for name in required if isinstance(name, str)}
+    return len(names) + _optional_properties(list(value.values()))
+
+
+def _unenforceable(matcher: llguidance.LLMatcher) -> VlmcError:
+    detail = matcher.get_error().strip().splitlines()[0][:300]
+    return QuotingError("the schema cannot be enforced", detail)

@@ -1,77 +1,178 @@
-"""Runs images through the tower a stage at a time, so that other work can go on in between."""
+"""Turns images into features a slice at a time, so that other work can go on in between."""
 
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Generator, Mapping
+from concurrent import futures
 from typing import Any
 
 from cachetools import LRUCache
+from PIL import Image
 
 from vlmc.arrays import Floats
 from vlmc.artifact.manifest import Vision
 from vlmc.backend.device import Device
-from vlmc.backend.tower import TowerPass
-from vlmc.images.patches import in_reading_order, tower_inputs
+from vlmc.backend.tower import held_bytes, run_tower
+from vlmc.engine.turns import Turns
+from vlmc.images.decode import LARGE_DECODING_BYTES
+from vlmc.images.patches import Arrays, in_reading_order, tower_inputs
 from vlmc.images.prepare import PreparedImage
+from vlmc.lanes import Lanes
+from vlmc.memory import Claim, MemoryBudget
+
+_POLL_SECONDS = 0.005
 
 
-class FeatureCache:
-    """The embeddings of recent images, bounded in bytes. Safe to use from several threads."""
+class _Job:
+    """One image's way from its file to its features. Requests with the same image share it."""
 
-    def __init__(self, capacity: int = 256 << 20) -> None:
-        self._entries = LRUCache[bytes, Floats](capacity, lambda features: features.nbytes)
-        self._lock = threading.Lock()
+    def __init__(self, image: PreparedImage, claim: Claim) -> None:
+        self.image, self.claim = image, claim
+        self.cutting: futures.Future[tuple[list[Image.Image], Arrays]] | None = None
+        self.slices: Generator[None, None, Floats] | None = None
+        self.tiles_left = image.plan.tile_count
 
-    def get(self, key: bytes) -> Floats | None:
-        with self._lock:
-            return self._entries.get(key)
+    @property
+    def patches_left(self) -> int:
+        return self.tiles_left * self.image.plan.tile_patches
 
-    def put(self, key: bytes, features: Floats) -> None:
-        with self._lock:
-            if features.nbytes <= self._entries.maxsize:
-                self._entries[key] = features
+    @property
+    def is_runnable(self) -> bool:
+        return self.slices is not None and (self.cutting is None or self.cutting.done())
 
-    def clear(self) -> None:
-        with self._lock:
-            self._entries.clear()
+    def close(self) -> None:
+        if self.cutting:
+            self.cutting.cancel()
+        if self.slices:
+            self.slices.close()
+        self.claim.close()
 
 
 class ImageEncoder:
-    def __init__(self, device: Device[Any], vision: Vision, cache: FeatureCache) -> None:
-        self._device, self._vision, self._cache = device, vision, cache
-        self._current: tuple[bytes, Iterator[None]] | None = None
+    """Half of its time goes to the oldest image and half to the one with the least work left.
+
+    So a small image never waits for a large one, none starves, and equal ones go in order.
+    """
+
+    def __init__(
+        self, device: Device[Any], vision: Vision, memory: MemoryBudget, threads: int
+    ) -> None:
+        self._device, self._vision, self._memory = device, vision, memory
+        self.cache = LRUCache[bytes, Floats](memory.feature_cache_bytes, lambda f: f.nbytes)
+        self.features: dict[bytes, Floats] = {}  # of the wanted images that are ready
         self.encoded = 0
+        self._jobs: dict[bytes, _Job] = {}
+        self._turns = Turns()
+        self._lanes = Lanes("cut", max(1, threads // 4), LARGE_DECODING_BYTES)
+        outputs = {t.name: t for stage in vision.buckets[0].stages for t in stage.outputs}
+        self._token_bytes = 4 * sum(outputs[name].shape[1] for name in vision.features)
 
-    def has_features(self, image: PreparedImage) -> bool:
-        if image.features is None:
-            image.features = self._cache.get(image.key)
-        if image.features is not None:
-            image.tiles = []
-        return image.features is not None
+    def want(self, images: Mapping[bytes, PreparedImage]) -> None:
+        """Works on these images, which come oldest first, and lets go of all others."""
+        for key in self._jobs.keys() - images.keys():
+            self._jobs.pop(key).close()
+            self.features.pop(key, None)
+        self._jobs = {
+            key: self._jobs.get(key) or _Job(image, self._memory.encoding.claim())
+            for key, image in images.items()
+        }
+        for key, job in self._jobs.items():
+            is_cached = key not in self.features and key in self.cache
+            if is_cached and job.claim.try_resize(self.cache[key].nbytes):
+                self.features[key] = self.cache[key]
+        # While the oldest waits for memory, no other may take any.
+        if (unfinished := self._unfinished()) and self._start(unfinished[0]):
+            self._start(min(unfinished, key=lambda job: job.patches_left))
 
-    def advance(self, image: PreparedImage) -> None:
-        """Run one stage. Work on the same content carries on, whichever request began it."""
-        current, self._current = self._current, None  # a stage that fails is not resumed
-        if current is None or current[0] != image.key:
-            current = image.key, self._stages(image)
+    @property
+    def is_idle(self) -> bool:
+        return not self._jobs
+
+    @property
+    def has_work(self) -> bool:
+        return any(job.is_runnable for job in self._unfinished())
+
+    def advance(self) -> tuple[bytes, float, Exception | None]:
+        """Runs one slice. Gives its image's key, its seconds, and what went wrong."""
+        runnable = [job for job in self._unfinished() if job.is_runnable]
+        jobs = {"shortest": min(runnable, key=lambda job: job.patches_left), "oldest": runnable[0]}
+        start, failure = time.perf_counter(), None
+        with self._turns.take(list(jobs)) as turn:
+            key, slices = jobs[turn].image.key, jobs[turn].slices
+            assert slices
+            try:
+                next(slices)
+            except StopIteration as finished:
+                self._finish(jobs[turn], finished.value)
+            except Exception as error:
+                self._jobs.pop(key).close()
+                failure = error
+        return key, time.perf_counter() - start, failure
+
+    def wait(self) -> None:
+        """Briefly, for an image that is being cut."""
+        cutting = [job.cutting for job in self._jobs.values() if job.cutting]
+        futures.wait(cutting, _POLL_SECONDS, futures.FIRST_COMPLETED)
+
+    def encode(self, image: PreparedImage) -> Floats:
+        """One image at once, for an engine that is idle."""
         try:
-            next(current[1])
-            self._current = current
-        except StopIteration:
-            self.has_features(image)
+            self.want({image.key: image})
+            while image.key not in self.features:
+                if not self.has_work:
+                    self.wait()
+                elif failure := self.advance()[2]:
+                    raise failure
+            return self.features[image.key]
+        finally:
+            self.want({})
 
-    def abandon(self) -> None:
-        self._current = None
+    def _unfinished(self) -> list[_Job]:
+        return [job for key, job in self._jobs.items() if key not in self.features]
 
-    def _stages(self, image: PreparedImage) -> Iterator[None]:
-        recipe, features, newline = self._vision.recipe, [], None
-        for tile in image.tiles:
-            inputs = tower_inputs(recipe, tile)
-            tower = TowerPass(self._device, self._vision, inputs)
-            del inputs["patches"]
-            yield from tower.stages()
-            features.append(in_reading_order(recipe, inputs, tower.features()))
-            newline = tower.newline()
-        image.features = image.plan.assemble(features, newline)
-        assert len(image.features) == image.plan.tokens
-        self._cache.put(image.key, image.features)
+    def _start(self, job: _Job) -> bool:
+        """False if there is no memory for it yet."""
+        if job.slices is None and job.claim.try_resize(self._working_bytes(job.image)):
+            image = job.image
+            job.cutting = self._lanes.submit(self._cutting_bytes(image), lambda: self._cut(image))
+            job.slices = self._slices(job)
+        return job.slices is not None
+
+    def _working_bytes(self, image: PreparedImage) -> int:
+        plan = image.plan
+        tiles = 4 * plan.tile_count * plan.tile_size[0] * plan.tile_size[1]
+        tile_tokens = plan.tile_count * plan.tile_patches // plan.recipe.merge**2
+        features = (tile_tokens + plan.tokens) * self._token_bytes
+        return tiles + held_bytes(self._vision, plan.tile_patches) + features
+
+    def _cutting_bytes(self, image: PreparedImage) -> int:
+        """The image, its resized copies, and one tile twice over in f32."""
+        (width, height), (tile_width, tile_height) = image.plan.size, image.plan.tile_size
+        return image.decoding_bytes + 8 * width * height + 24 * tile_width * tile_height
+
+    def _cut(self, image: PreparedImage) -> tuple[list[Image.Image], Arrays]:
+        """The later tiles, and the first one's inputs: only a lone tile can be large."""
+        with self._memory.decoding.wait_for(self._cutting_bytes(image)):
+            first, *others = image.cut()
+            return others, tower_inputs(self._vision.recipe, first)
+
+    def _slices(self, job: _Job) -> Generator[None, None, Floats]:
+        assert job.cutting
+        (tiles, inputs), job.cutting = job.cutting.result(), None
+        recipe, features = self._vision.recipe, []
+        while True:
+            tower, blocks = run_tower(self._device, self._vision, inputs), inputs["blocks"]
+            del inputs
+            rows, newline = yield from tower
+            features.append(in_reading_order(recipe, blocks, rows))
+            job.tiles_left -= 1
+            if not tiles:
+                return job.image.plan.assemble(features, newline)
+            inputs = tower_inputs(recipe, tiles.pop(0))
+
+    def _finish(self, job: _Job, features: Floats) -> None:
+        assert len(features) == job.image.plan.tokens
+        job.claim.try_resize(features.nbytes)
+        self.features[job.image.key] = features
+        if features.nbytes <= self.cache.maxsize:
+            self.cache[job.image.key] = features
         self.encoded += 1

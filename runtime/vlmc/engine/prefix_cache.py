@@ -77,6 +77,18 @@ class PrefixCache:
         self._drop(self._prefixes[0])
         return True
 
+    def free_pages(self, count: int, in_use: set[int]) -> bool:
+        """Evicts until `count` pages are free. If they cannot be, it evicts nothing.
+
+        `in_use` holds the pages that would stay taken even if every prefix went.
+        """
+        if count > self._pages.count - len(in_use):
+            return False
+        for prefix in list(self._prefixes):
+            if self._pages.available < count and not in_use.issuperset(prefix.pages):
+                self._drop(prefix)
+        return True
+
     def _drop(self, prefix: Prefix) -> None:
         self._prefixes.remove(prefix)
         for page in prefix.pages:

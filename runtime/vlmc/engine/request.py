@@ -1,9 +1,10 @@
 """One request inside the engine: it turns logits into tokens, text and at last a result."""
 
 import time
-from collections.abc import Callable, Collection
+from collections import deque
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, NamedTuple, Protocol
 
 from vlmc.arrays import Floats
 from vlmc.backend.language import SequenceInput
@@ -11,7 +12,8 @@ from vlmc.engine.detokenizer import Detokenizer
 from vlmc.engine.drafting import Drafter
 from vlmc.engine.sampling import Sampler, SamplingParams, largest, log_softmax
 from vlmc.engine.scheduler import Chunk, SequenceState
-from vlmc.prompt.prepared import PreparedPrompt
+from vlmc.errors import EngineError
+from vlmc.prompt.prepared import ImageSpan, PreparedPrompt
 from vlmc.prompt.tokenizer import Tokenizer
 from vlmc.results import FinishReason, Generation, ImageUsage, Timings, Usage
 
@@ -42,7 +44,19 @@ class Constraint(Protocol):
     def accept(self, token: int) -> None: ...
 
 
+class _Checkpoint(NamedTuple):
+    """A request as its last whole step left it."""
+
+    tokens: int
+    arrivals: int
+    random_state: Mapping[str, Any]
+    is_over: bool
+    undelivered: deque[Event]
+
+
 class Request:
+    """Nothing that a step does to it counts, or is heard, until `publish`."""
+
     def __init__(
         self,
         prompt: PreparedPrompt,
@@ -54,10 +68,12 @@ class Request:
     ) -> None:
         """`started` is the `time.perf_counter` before the prompt was prepared."""
         self.prompt, self.listener = prompt, listener
-        self.sequence = SequenceState(prompt.row_ids(), prompt.resume_points())
+        self.sequence = SequenceState(
+            prompt.row_ids(), prompt.resume_points(), has_images=bool(prompt.spans)
+        )
         self.cancelled = False
         self.vision_s = self.prefill_s = 0.0
-        self._sampling, self._constraint = sampling, constraint
+        self._sampling, self._tokenizer, self._constraint = sampling, tokenizer, constraint
         self._sampler = Sampler(sampling, prompt.tokens)
         self._detokenizer = Detokenizer(tokenizer, sampling.stop)
         self._tokens = list(prompt.tokens)
@@ -65,12 +81,47 @@ class Request:
         self._text: list[str] = []
         self._started, self._preprocess_s = started, time.perf_counter() - started
         self._arrivals: list[float] = []
+        self._events: list[Event] = []
+        self.publish()
 
     @property
     def is_decoding(self) -> bool:
         return bool(self._arrivals)
 
-    def step_input(self, chunk: Chunk, draft: list[int]) -> SequenceInput:
+    @property
+    def is_over(self) -> bool:
+        return self._checkpoint.is_over
+
+    def upcoming_spans(self) -> Iterator[ImageSpan]:
+        """Those in a cached prefix it does not need."""
+        if self.sequence.computed < len(self.prompt.tokens):
+            yield from (span for span in self.prompt.spans if span.stop > self.sequence.computed)
+
+    def publish(self, outcome: Generation | Exception | None = None) -> None:
+        events = deque(self._events if outcome is None else [*self._events, outcome])
+        counts = len(self._tokens), len(self._arrivals)
+        # One assignment, so that an interruption finds the old state or the new.
+        self._checkpoint = _Checkpoint(*counts, self._sampler.random_state, bool(outcome), events)
+        self._deliver()
+
+    def rewind(self) -> None:
+        """Goes back to what was last published."""
+        saved, prompt = self._checkpoint, self.prompt.tokens
+        self._deliver()
+        if self._constraint and not saved.is_over:
+            self.publish(EngineError("the engine was interrupted during this answer"))
+        del self._tokens[saved.tokens :], self.sequence.row_ids[saved.tokens :]
+        del self._arrivals[saved.arrivals :]
+        generated = self._tokens[len(prompt) :]
+        self._sampler = Sampler(self._sampling, prompt)
+        self._sampler.resume(generated, saved.random_state)
+        self._detokenizer = Detokenizer(self._tokenizer, self._sampling.stop)
+        self._text = [self._detokenizer.add(token) for token in generated]
+        self.drafter = Drafter(self._tokens)
+
+    def step_input(
+        self, chunk: Chunk, draft: list[int], features: Mapping[bytes, Floats]
+    ) -> SequenceInput:
         start, stop, prompt = chunk.start, chunk.stop, self.prompt
         # The sequence's last row gives the next token, and each drafted row the one after it.
         wanted = 1 + len(draft) if chunk.is_last else 0
@@ -81,7 +132,7 @@ class Request:
             self.sequence.pages,
             self.sequence.slot,
             wanted=wanted,
-            embedded=list(prompt.embedded(start, stop)),
+            embedded=list(prompt.embedded(start, stop, features)),
         )
 
     def advance(
@@ -113,7 +164,12 @@ class Request:
     def _say(self, text: str, logprobs: Logprobs | None = None) -> None:
         if text or logprobs:
             self._text.append(text)
-            self.listener(TextDelta(text, logprobs))
+            self._events.append(TextDelta(text, logprobs))
+
+    def _deliver(self) -> None:
+        self._events, undelivered = [], self._checkpoint.undelivered
+        while undelivered:
+            self.listener(undelivered.popleft())
 
     def _finish(self, reason: FinishReason) -> Generation:
         self._say(self._detokenizer.finish())

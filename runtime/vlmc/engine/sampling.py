@@ -1,7 +1,7 @@
 """Chooses each token from its logits, on the host."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -10,10 +10,12 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_valida
 
 from vlmc.arrays import Floats
 from vlmc.artifact.manifest import SamplingDefaults
-from vlmc.errors import VlmcError, describe_invalid
+from vlmc.errors import EngineError, VlmcError, describe_invalid
 
 _BLOCK = 512  # weights are summed in blocks, so that no cumulative sum spans a vocabulary
+_PART = 32 * _BLOCK
 _LIKELY_SHARE = 1 / 1024  # so at most 1,024 tokens are likely, which are quick to sort
+_LIKELY_BLOCKS = 64
 
 
 class SamplingParams(BaseModel):
@@ -28,7 +30,7 @@ class SamplingParams(BaseModel):
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
     seed: int | None = None
     stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(
-        (), max_length=64
+        (), max_length=64, fail_fast=True
     )
     top_logprobs: int | None = Field(None, ge=0, le=20)  # None reports no log-probabilities
 
@@ -63,12 +65,25 @@ class Sampler:
         self._penalize(logits)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
-            raise VlmcError("the model's logits are not finite; check it with `vlmc verify`")
+            raise EngineError("the model's logits are not finite; check it with `vlmc verify`")
         if self._sampling.temperature > 0:
             token = self._draw(logits, float(logits[token]))
+        self._count(token)
+        return token
+
+    @property
+    def random_state(self) -> Mapping[str, Any]:
+        return self._random.bit_generator.state
+
+    def resume(self, generated: Iterable[int], random_state: Mapping[str, Any]) -> None:
+        """Takes a new sampler to where another stood after these tokens."""
+        self._random.bit_generator.state = random_state
+        for token in generated:
+            self._count(token)
+
+    def _count(self, token: int) -> None:
         self._seen.add(token)
         self._generated[token] += 1
-        return token
 
     def _penalize(self, logits: Floats) -> None:
         sampling = self._sampling
@@ -95,7 +110,7 @@ class Sampler:
         if top_p == 1:
             return self._draw_any(weights, sums)
         nucleus_mass = max(top_p * sums.sum(), 0.5)  # the best token, of weight 1, is always in
-        likely = np.flatnonzero(weights >= np.float32(sums.sum() * _LIKELY_SHARE))
+        likely = _likely_tokens(weights, sums)
         if weights[likely].sum(dtype=np.float64) < nucleus_mass:
             return self._draw_by_rejection(weights, sums, nucleus_mass)
         tokens = likely[np.argsort(-weights[likely], kind="stable")]
@@ -121,13 +136,11 @@ class Sampler:
         """
         while True:
             token = self._draw_any(weights, sums)
-            weight = weights[token]
-            above = np.concatenate([weights[:token] >= weight, weights[token:] > weight])
-            # The same as summing those above, in passes that NumPy runs several times faster.
-            excess = sums.sum() - _block_sums(np.minimum(weights, weight)).sum()
-            if excess + float(weight) * np.count_nonzero(above) < nucleus_mass:
+            if _tail_exceeds(weights, token, sums.sum() - nucleus_mass):
                 return token
-            weights *= above
+            weight, before, after = weights[token], weights[:token], weights[token:]
+            before *= before >= weight
+            after *= after > weight
             sums = _block_sums(weights)
 
     def _pick(self, cumulative: NDArray[np.float64]) -> tuple[int, float]:
@@ -140,6 +153,29 @@ def _locate(cumulative: NDArray[np.float64], share: float) -> tuple[int, float]:
     index = int(np.searchsorted(cumulative, target, "right"))
     start = cumulative[index - 1] if index else 0
     return index, float((target - start) / (cumulative[index] - start))
+
+
+def _likely_tokens(weights: Floats, sums: NDArray[np.float64]) -> NDArray[np.int64]:
+    """Those with a large share, or none if the weight is spread over many blocks."""
+    least = np.float32(sums.sum() * _LIKELY_SHARE)
+    blocks = np.flatnonzero(sums >= least)
+    if len(blocks) > _LIKELY_BLOCKS:
+        return blocks[:0]
+    tokens: NDArray[np.int64] = (blocks[:, None] * _BLOCK + np.arange(_BLOCK)).ravel()
+    tokens = tokens[: np.searchsorted(tokens, len(weights))]
+    return tokens[weights[tokens] >= least]
+
+
+def _tail_exceeds(weights: Floats, token: int, mass: float) -> bool:
+    """Whether the token and those that rank below it weigh more. A few parts usually show it."""
+    tail = 0.0
+    for side, is_below in ((weights[:token], np.less), (weights[token:], np.less_equal)):
+        for start in range(0, len(side), _PART):
+            part = side[start : start + _PART]
+            tail += float(np.einsum("i->", part * is_below(part, weights[token])))
+            if tail > mass:
+                return True
+    return False
 
 
 def _block_sums(weights: Floats) -> NDArray[np.float64]:

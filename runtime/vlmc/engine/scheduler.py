@@ -3,11 +3,11 @@
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from math import ceil
 from typing import Protocol
 
 import numpy as np
 
+from vlmc.engine.prefill_shares import share_rows
 from vlmc.engine.prefix_cache import Allocator, Prefix, PrefixCache
 
 
@@ -32,6 +32,11 @@ class Capacity:
         return self.sequences + self.prefixes
 
     @property
+    def headroom(self) -> int:
+        """The pages that long prompts leave for short ones."""
+        return self.pages // 32
+
+    @property
     def slots(self) -> int:
         return self.draft_slot + 1
 
@@ -42,15 +47,21 @@ class SequenceState:
 
     row_ids: list[int]  # a token, or an image's hash, for each row, generated rows included
     resume_points: Sequence[int] = ()  # where recurrent state is worth a snapshot
-    blocked: bool = False  # its images are still being encoded
+    barrier: int | None = None  # the rows from here on wait for an image's features
     computed: int = 0
     reused: int | None = None  # rows that came from the prefix cache when it was first admitted
     pages: list[int] = field(default_factory=list)
     slot: int = -1
+    has_images: bool = False
+    is_answering: bool = False  # its prompt has been computed
 
     @property
     def pending(self) -> int:
         return len(self.row_ids) - self.computed
+
+    @property
+    def is_ready(self) -> bool:
+        return self.barrier is None or self.computed < self.barrier
 
 
 @dataclass(frozen=True)
@@ -65,46 +76,83 @@ class Chunk:
 
 
 class Scheduler:
-    """First come, first served. When pages run out, the youngest sequence waits its turn again."""
+    """Oldest first, except that short work may pass where it delays the oldest only a little.
+
+    When pages run out, the youngest sequence waits its turn again.
+    """
 
     def __init__(self, capacity: Capacity, storage: Storage) -> None:
         self.capacity, self._storage = capacity, storage
+        self.reset()
+
+    def reset(self) -> None:
+        """Forgets every sequence and prefix, whatever state it was in."""
+        capacity = self.capacity
         self.pages, self.slots = Allocator(capacity.pages), Allocator(capacity.draft_slot)
         self.prefixes = PrefixCache(self.pages, self.slots, capacity.prefixes)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
+        self._may_admit = False  # trying costs time, so only after something has changed
+        self._passers: set[SequenceState] = set()  # admitted ahead of one that lacks pages
 
     def add(self, sequence: SequenceState) -> None:
         assert self._pages_for(len(sequence.row_ids)) <= self.capacity.pages
+        sequence.pages, sequence.slot, sequence.computed = [], -1, 0
         self.waiting.append(sequence)
+        self._may_admit = True
 
     def admit(self) -> None:
-        while self.waiting and len(self.running) < self.capacity.sequences:
-            if not self._start(self.waiting[0]):
-                return
-            self.running.append(self.waiting.popleft())
+        may_admit, self._may_admit = self._may_admit, False
+        spare = None  # the pages that would be left beside the first sequence that does not fit
+        for sequence in list(self.waiting) if may_admit else ():
+            if len(self.running) == self.capacity.sequences:
+                break
+            if self._has_too_many_like(sequence):
+                continue
+            pages = self._pages_for(len(sequence.row_ids))
+            if (spare is None or pages <= spare) and self._start(sequence):
+                self.waiting.remove(sequence)
+                self.running.append(sequence)
+                if spare is not None:
+                    self._passers.add(sequence)
+                    spare -= pages
+            elif spare is None:
+                passed = sum(len(passer.pages) for passer in self._passers)
+                spare = self.capacity.pages - self.capacity.headroom - pages - passed
+        if may_admit and spare is None:
+            self._passers.clear()
 
-    def plan(self) -> list[Chunk]:
+    @property
+    def has_decoding(self) -> bool:
+        return any(sequence.is_ready and sequence.pending == 1 for sequence in self.running)
+
+    @property
+    def has_prefill(self) -> bool:
+        return any(sequence.is_ready and sequence.pending > 1 for sequence in self.running)
+
+    def plan(self, with_prefill: bool = True) -> list[Chunk]:
         """A row for every decoding sequence, and prefill in the room that is left."""
         for sequence in list(self.running):
             self._grow(sequence)
-        ready = [sequence for sequence in self.running if not sequence.blocked]
-        chunks = [Chunk(t, t.computed, t.computed + 1) for t in ready if t.pending == 1]
+        ready = [sequence for sequence in self.running if sequence.is_ready]
+        chunks = [Chunk(s, s.computed, s.computed + 1) for s in ready if s.pending == 1]
+        prefilling = [sequence for sequence in ready if sequence.pending > 1]
+        if not with_prefill or not prefilling:
+            return chunks
         # Streams that are flowing should not wait for a full chunk.
         room = max(1, self.capacity.step_rows // (4 if chunks else 1))
         room = min(room, self.capacity.step_rows - len(chunks))
-        for sequence in ready:
-            if sequence.pending > 1 and room:
-                # Equal chunks, since a few rows left over would wait on all the weights again.
-                rows = self._next_pause(sequence) - sequence.computed
-                stop = sequence.computed + ceil(rows / ceil(rows / room))
-                chunks.append(Chunk(sequence, sequence.computed, stop))
-                room -= stop - sequence.computed
+        needs = [self._next_pause(sequence) - sequence.computed for sequence in prefilling]
+        for sequence, rows in zip(prefilling, share_rows(needs, room), strict=True):
+            if rows:
+                chunks.append(Chunk(sequence, sequence.computed, sequence.computed + rows))
         return chunks
 
     def commit(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
         sequence.computed = chunk.stop
+        if chunk.is_last and not sequence.is_answering:
+            sequence.is_answering = self._may_admit = True
         if self.capacity.recurrent:
             if chunk.stop in sequence.resume_points:
                 self._remember(sequence)
@@ -114,9 +162,8 @@ class Scheduler:
     def begin_draft(self, sequence: SequenceState, rows: int) -> int:
         """How many of `rows` guesses fit after the pending row. They preempt nobody."""
         needed = self._pages_for(len(sequence.row_ids) + rows)
-        while len(sequence.pages) < needed and (self.pages.available or self.prefixes.evict()):
-            if self.pages.available:
-                sequence.pages.append(self.pages.take())
+        while len(sequence.pages) < needed and self._free_pages(1):
+            sequence.pages.append(self.pages.take())
         rows = min(rows, len(sequence.pages) * self.capacity.page_rows - len(sequence.row_ids))
         if rows and self.capacity.recurrent:
             self._storage.copy_slot(sequence.slot, self.capacity.draft_slot)
@@ -133,6 +180,7 @@ class Scheduler:
     def remove(self, sequence: SequenceState, remember: bool = False) -> None:
         if sequence in self.waiting:
             self.waiting.remove(sequence)
+            self._may_admit = True
         elif sequence in self.running:
             if remember:
                 self._remember(sequence)
@@ -144,41 +192,69 @@ class Scheduler:
             self._release(sequence)
             self.waiting.appendleft(sequence)
 
+    def _has_too_many_like(self, sequence: SequenceState) -> bool:
+        """Slow prompts take their turns anyway, and must leave places for quick ones."""
+        kind = self._prompt_kind(sequence)
+        alike = sum(self._prompt_kind(other) == kind for other in self.running)
+        return any(kind) and alike >= max(1, self.capacity.sequences // 4)
+
+    def _prompt_kind(self, sequence: SequenceState) -> tuple[bool, bool]:
+        """Whether it has a long prompt still to compute, and whether it has images."""
+        if sequence.is_answering:
+            return False, False
+        return len(sequence.row_ids) > self.capacity.step_rows, sequence.has_images
+
     def _start(self, sequence: SequenceState) -> bool:
         reusable = np.array(sequence.row_ids[:-1], np.int64)  # the last row must give logits
-        while True:
-            prefix, rows = self.prefixes.match(reusable)
-            whole = rows // self.capacity.page_rows
-            needed = self._pages_for(len(sequence.row_ids)) - whole
-            if needed <= self.pages.available:
-                break
-            if not self.prefixes.evict():
-                return False
-        sequence.pages = [self.pages.share(page) for page in prefix.pages[:whole]] if prefix else []
-        sequence.pages += [self.pages.take() for _ in range(needed)]
+        prefix, rows = self.prefixes.match(reusable)
+        if self._start_from(sequence, prefix, rows):
+            return True
+        # A prefix's last page is copied and not shared, which may be one page too many.
+        return not self.running and self._start_from(sequence, None, 0)
+
+    def _start_from(self, sequence: SequenceState, prefix: Prefix | None, rows: int) -> bool:
+        whole = rows // self.capacity.page_rows
+        reused = prefix.pages[: self._pages_for(rows)] if prefix else ()
+        needed = self._pages_for(len(sequence.row_ids)) - whole
+        in_use = self._pages_in_use().union(reused)
+        is_long = len(sequence.row_ids) - rows > self.capacity.step_rows
+        headroom = self.capacity.headroom if is_long and self.running else 0
+        if needed + headroom > self.capacity.pages - len(in_use):
+            return False
+        # Take hold of the prefix's state first, since making room may evict it.
+        held = [self.pages.share(page) for page in reused]
         sequence.slot, sequence.computed = self.slots.take(), rows
-        if prefix and rows % self.capacity.page_rows:
-            self._storage.copy_page(prefix.pages[whole], sequence.pages[whole])
         if prefix and prefix.slot is not None:
             self._storage.copy_slot(prefix.slot, sequence.slot)
+        self.prefixes.free_pages(needed, in_use)
+        sequence.pages = held[:whole] + [self.pages.take() for _ in range(needed)]
+        for partial in held[whole:]:
+            self._storage.copy_page(partial, sequence.pages[whole])
+            self.pages.release(partial)
         if sequence.reused is None:
             sequence.reused = rows
         return True
 
     def _grow(self, sequence: SequenceState) -> None:
-        while sequence in self.running and len(sequence.pages) < self._pages_for(
-            len(sequence.row_ids)
-        ):
-            if self.pages.available:
+        needed = self._pages_for(len(sequence.row_ids))
+        while sequence in self.running and len(sequence.pages) < needed:
+            if self._free_pages(1):
                 sequence.pages.append(self.pages.take())
-            elif not self.prefixes.evict():
+            else:
                 self.restart(self.running[-1])
 
-    def _next_pause(self, sequence: SequenceState) -> int:
-        points = sequence.resume_points if self.capacity.recurrent else ()
-        return min(
-            [len(sequence.row_ids), *(point for point in points if point > sequence.computed)]
+    def _free_pages(self, count: int) -> bool:
+        return count <= self.pages.available or self.prefixes.free_pages(
+            count, self._pages_in_use()
         )
+
+    def _pages_in_use(self) -> set[int]:
+        return {page for sequence in self.running for page in sequence.pages}
+
+    def _next_pause(self, sequence: SequenceState) -> int:
+        points = [*sequence.resume_points] if self.capacity.recurrent else []
+        points += [len(sequence.row_ids), sequence.barrier or 0]
+        return min(point for point in points if point > sequence.computed)
 
     def _remember(self, sequence: SequenceState) -> None:
         row_ids = np.array(sequence.row_ids[: sequence.computed], np.int64)
@@ -195,6 +271,8 @@ class Scheduler:
 
     def _release(self, sequence: SequenceState) -> None:
         self.running.remove(sequence)
+        self._passers.discard(sequence)
+        self._may_admit = True
         for page in reversed(sequence.pages):
             self.pages.release(page)
         self.slots.release(sequence.slot)

@@ -1,0 +1,37 @@
+"""Chooses the context and the size of the cache."""
+
+from math import prod
+
+import numpy as np
+
+from vlmc.artifact.manifest import Language
+from vlmc.engine.scheduler import Capacity
+from vlmc.errors import VlmcError
+
+DEFAULT_CONTEXT = 32768
+_DEFAULT_CACHE_BYTES = 1 << 30
+_PREFIXES, _SNAPSHOTS = 64, 16  # a snapshot of recurrent state takes tens of megabytes
+
+
+def plan_capacity(
+    language: Language, context: int | None, cache_tokens: int | None
+) -> tuple[int, Capacity]:
+    """The context and the cache's size, checked and with their defaults filled in."""
+    context = min(language.context, DEFAULT_CONTEXT) if context is None else context
+    if not 2 <= context <= language.context:
+        raise VlmcError(f"context must be from 2 to the model's {language.context} tokens")
+    if cache_tokens is None:
+        paged = (t for layer in language.layers if layer.storage == "paged" for t in layer.tensors)
+        page_bytes = sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in paged)
+        affordable = _DEFAULT_CACHE_BYTES // max(page_bytes, 1) * language.page_rows
+        cache_tokens = max(context, min(affordable, language.sequences * context))
+    if cache_tokens < context:
+        raise VlmcError(f"a cache of {cache_tokens} tokens cannot hold the context of {context}")
+    return context, Capacity(
+        pages=-(-cache_tokens // language.page_rows),
+        page_rows=language.page_rows,
+        sequences=language.sequences,
+        step_rows=language.buckets[-1].rows,
+        prefixes=_SNAPSHOTS if language.is_recurrent else _PREFIXES,
+        recurrent=language.is_recurrent,
+    )
