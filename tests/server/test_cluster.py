@@ -32,7 +32,7 @@ def test_routing_follows_conversations_and_images():
     affinities = Affinities()
 
     def choose(*messages, loads=(0, 0)):
-        keys = affinity_keys(json.dumps({"messages": messages}).encode())
+        keys = affinity_keys(json.dumps({"messages": messages}).encode(), vlmc.Limits())
         return affinities.choose(keys, {n: x for n, x in enumerate(loads) if x is not None})
 
     answer = {"role": "assistant", "content": "Yes."}
@@ -111,6 +111,9 @@ def check_api(server, expected):
     gone = 'vlmc_requests_total{{replica="{}",status="499"}}'
     eventually(lambda: server.metric(gone.format(0)) + server.metric(gone.format(1)) == 1)
     eventually(lambda: server.load() == (0, 0))
+    log = "".join(server.log)
+    assert log.count(" 200 ") >= 9 and log.count("completion_tokens=") == 9
+    assert log.count(" 499 ") == log.count(" 401 ") == log.count("is a PDF") == 1
 
 
 def check_only_loopback(processes):

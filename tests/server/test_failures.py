@@ -1,43 +1,29 @@
 """Disconnects, faults and full queues, with the engine held at each stage in turn."""
 
 import json
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
 import pytest
 
 from support.pictures import picture
-from support.servers import asks, eventually, serving_here
+from support.servers import Gate, asks, eventually, serving_here
+from vlmc.backend import tower
+from vlmc.images.prepare import PreparedImage
 from vlmc.prompt import builder
 from vlmc.server import handler
 
 IMAGE = picture(400, 300)
-
-
-class Gate:
-    """Stops calls of a function that `wanted` picks, until it is opened."""
-
-    def __init__(self, monkeypatch, owner, name, wanted=lambda *args: True):
-        self.reached, self.opened, self.calls = threading.Event(), threading.Event(), 0
-        function = getattr(owner, name)
-
-        def gated(*args):
-            if wanted(*args):
-                self.calls += 1
-                self.reached.set()
-                assert self.opened.wait(60)
-            return function(*args)
-
-        monkeypatch.setattr(owner, name, gated)
+STAGES = ["preprocessing", "cutting", "encoding", "prefilling", "decoding"]
 
 
 def stage(server, name):
     engine = server.engine
     return {
-        "preprocessing": (builder, "decode_image", lambda *args: True),
+        "preprocessing": (builder, "prepare_image", lambda *args: True),
         "queued": (engine.scheduler, "admit", lambda: bool(engine.scheduler.waiting)),
-        "encoding": (engine.encoder, "advance", lambda image: True),
+        "cutting": (PreparedImage, "cut", lambda image: True),
+        "encoding": (tower._WholePass, "run", lambda *args: True),
         "prefilling": (engine.executor, "step", lambda batch: any(r.embedded for r in batch)),
         "decoding": (engine.executor, "step", lambda batch: any(r.start > 120 for r in batch)),
     }[name]
@@ -45,6 +31,7 @@ def stage(server, name):
 
 def assert_idle(server):
     eventually(lambda: server.load() == (0, 0))
+    eventually(lambda: server.engine.memory.used == 0)
     server.engine.forget()
     scheduler = server.engine.scheduler
     assert scheduler.pages.available == scheduler.pages.count
@@ -58,7 +45,7 @@ def server(zoo):
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("name", ["preprocessing", "queued", "encoding", "prefilling", "decoding"])
+@pytest.mark.parametrize("name", ["queued", *STAGES])
 def test_a_disconnect_ends_the_request_within_a_step(server, monkeypatch, name, stream):
     gate = Gate(monkeypatch, *stage(server, name))
     with server.begin(IMAGE, "Describe", stream=stream, max_tokens=1000):
@@ -70,7 +57,7 @@ def test_a_disconnect_ends_the_request_within_a_step(server, monkeypatch, name, 
 
 
 @pytest.mark.parametrize("stream", [False, True])
-@pytest.mark.parametrize("name", ["preprocessing", "encoding", "prefilling", "decoding"])
+@pytest.mark.parametrize("name", STAGES)
 def test_a_failure_ends_that_request_alone(server, monkeypatch, name, stream):
     expected = server.say("Hi", max_tokens=60)
     owner, attribute, wanted = stage(server, name)
@@ -96,8 +83,8 @@ def test_a_failure_ends_that_request_alone(server, monkeypatch, name, stream):
 
 def test_a_full_queue_answers_429_and_keeps_its_order(server, monkeypatch):
     widths = []
-    Gate(monkeypatch, builder, "prepare_image", lambda _, i, *rest: widths.append(i.pixels.width))
-    gate = Gate(monkeypatch, builder, "decode_image")
+    Gate(monkeypatch, builder, "prepare_image", lambda _, i, *rest: widths.append(i.size[0]))
+    gate = Gate(monkeypatch, builder, "prepare_image")
     with ThreadPoolExecutor() as pool:
         answers = []
         for width in (300, 100, 200):
@@ -111,7 +98,7 @@ def test_a_full_queue_answers_429_and_keeps_its_order(server, monkeypatch):
 
 
 def test_text_does_not_wait_behind_preprocessing(server, monkeypatch):
-    gate = Gate(monkeypatch, builder, "decode_image")
+    gate = Gate(monkeypatch, builder, "prepare_image")
     with server.begin(IMAGE):
         assert gate.reached.wait(60)
         assert server.chat("Hi").usage.completion_tokens > 0
@@ -129,7 +116,7 @@ def test_keep_alives_flow_during_a_long_prefill(server, monkeypatch):
 
 
 def test_a_dead_engine_fails_its_requests_and_turns_health_red(server, monkeypatch):
-    def broken():
+    def broken(**_):
         raise RuntimeError("planted")
 
     gate = Gate(monkeypatch, *stage(server, "encoding"))

@@ -46,7 +46,7 @@ def test_soak(zoo):
             assert server.say(*parts, max_tokens=10) == expected[chosen]
 
     # A cache this small makes sequences wait and be preempted.
-    flags = "--context", 600, "--cache-tokens", 900
+    flags = "--context", 600, "--cache-tokens", 900, "--log-level", "error"
     with serving(artifact, *flags) as server, ThreadPoolExecutor(CLIENTS) as pool:
         resident = []
         for quarter in range(4):

@@ -11,13 +11,13 @@ import urllib.request
 from contextlib import contextmanager
 
 import openai
-import uvicorn
 
 from support.commands import VLMC
 from support.pictures import encoded
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.server.app import create_app
+from vlmc.server.http import HttpServer
 from vlmc.server.worker import EngineWorker
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -49,11 +49,19 @@ class Server:
 
     def begin(self, *parts, **options):
         """Sends a request and returns its socket, for the caller to hang up on."""
-        body = json.dumps({"messages": [asks(*parts)], "temperature": 0} | options).encode()
-        connection = socket.create_connection(("127.0.0.1", self.port))
-        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}"
+        body = {"messages": [asks(*parts)], "temperature": 0} | options
+        return self.upload(json.dumps(body).encode())
+
+    def upload(self, body, declared=None):
+        connection = socket.create_connection(("127.0.0.1", self.port), timeout=60)
+        length = declared or len(body)
+        head = f"POST /v1/chat/completions HTTP/1.1\r\nHost: x\r\nContent-Length: {length}"
         connection.sendall(head.encode() + b"\r\n\r\n" + body)
         return connection
+
+    def is_listening(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", self.port)) == 0
 
     def load(self):
         health = json.loads(self.request("/health")[1])
@@ -66,7 +74,8 @@ class Server:
 
 @contextmanager
 def serving(artifact, *flags, key="none", command=VLMC):
-    command = [command, "serve", str(artifact), "--port", "0", *map(str, flags)]
+    program = command if isinstance(command, list) else [command]
+    command = [*program, "serve", str(artifact), "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         try:
             opening = []
@@ -86,9 +95,11 @@ def serving(artifact, *flags, key="none", command=VLMC):
 def serving_here(artifact, max_queue=64, **options):
     opened = Artifact(artifact)
     worker = EngineWorker(Engine(opened, **options), max_queue)
-    config = uvicorn.Config(create_app(opened, worker), log_level="critical")
-    running = uvicorn.Server(config)
+    stall_seconds = worker.engine.limits.stall_seconds
+    running = HttpServer(create_app(opened, worker), stall_seconds, 5, lambda: False)
     with socket.create_server(("127.0.0.1", 0)) as listener:
+        # A small buffer, so that a client that stops reading soon holds the server up.
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)
         thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
         thread.start()
         server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
@@ -98,6 +109,16 @@ def serving_here(artifact, max_queue=64, **options):
         finally:
             running.should_exit = True
             thread.join(20)
+            worker.close()
+
+
+# The options of an answer that cannot end before its `max_tokens`.
+ENDLESS = {
+    "response_format": {
+        "type": "json_schema",
+        "json_schema": {"name": "endless", "schema": {"type": "string", "minLength": 100_000}},
+    }
+}
 
 
 def data_url(image):
@@ -121,3 +142,20 @@ def eventually(condition):
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
+
+
+class Gate:
+    """Stops calls of a function that `wanted` picks, until it is opened."""
+
+    def __init__(self, monkeypatch, owner, name, wanted=lambda *args: True):
+        self.reached, self.opened, self.calls = threading.Event(), threading.Event(), 0
+        function = getattr(owner, name)
+
+        def gated(*args, **options):
+            if wanted(*args):
+                self.calls += 1
+                self.reached.set()
+                assert self.opened.wait(60)
+            return function(*args, **options)
+
+        monkeypatch.setattr(owner, name, gated)

@@ -1,27 +1,36 @@
 """`vlmc serve`: the OpenAI-compatible server."""
 
+import os
 import signal
 import socket
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from enum import StrEnum
 from ipaddress import ip_network
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
 from vlmc.artifact.reader import open_artifact
 from vlmc.backend import cores
 from vlmc.cli import options
-from vlmc.engine.engine import plan_capacity
+from vlmc.engine.capacity import plan_capacity
 from vlmc.errors import VlmcError
 
 if TYPE_CHECKING:  # the server's packages would slow the start of every other command
     from starlette.types import ASGIApp
 
     from vlmc.server.settings import Settings
+
+
+_Serving = tuple["ASGIApp", Callable[[], bool]]  # the app, and whether its engine has died
+
+
+class LogLevel(StrEnum):
+    debug, info, warning, error = "debug", "info", "warning", "error"
 
 
 def serve_command(
@@ -52,8 +61,19 @@ def serve_command(
     context: options.Context = None,
     limit: options.LimitSettings = None,
     speculate: options.Speculate = True,
+    max_image_tokens: Annotated[
+        int | None, Option(min=1, help="The most tokens of an image, unless a request says.")
+    ] = None,
+    drain_seconds: Annotated[
+        int, Option(min=0, help="How long running requests may go on after SIGTERM.")
+    ] = 240,
+    log_level: Annotated[
+        LogLevel, Option(help="info logs every request, warning refusals, and error failures.")
+    ] = LogLevel.info,
 ) -> None:
     """Serve an OpenAI-compatible API and a chat page."""
+    from vlmc.server.http import HttpServer
+    from vlmc.server.log_output import logging_to_stderr
     from vlmc.server.settings import Settings
 
     if api_key == "":
@@ -75,35 +95,38 @@ def serve_command(
         speculate=speculate,
         max_queue=max_queue,
         image_networks=listed if allow_image_urls else None,
+        max_image_tokens=max_image_tokens,
     )
     serving = (
         _replicated(settings, api_key, replicas, ray_address)
         if replicas
         else _single(settings, api_key)
     )
-    with _listen(host, port) as listener, serving as app:
-        import uvicorn
-
+    with logging_to_stderr(log_level), _listen(host, port) as listener, serving as (app, is_dead):
         address = f"[{host}]" if ":" in host else host
         print(f"serving at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
-        # uvicorn drains on SIGTERM and then raises the signal again; that is a clean end.
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))
-        lifespan: Literal["off", "on"] = "off" if replicas else "on"
-        config = uvicorn.Config(app, log_level="warning", lifespan=lifespan, ws="none")
-        uvicorn.Server(config).run([listener])
+        server = HttpServer(app, settings.limits.stall_seconds, drain_seconds, is_dead)
+        # uvicorn raises the signal again once it has drained, and that is a clean end.
+        signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
+        status = 0
+        try:
+            server.run([listener])
+        except KeyboardInterrupt:
+            status = 128 + signal.SIGINT
+    # A plain exit would wait for whatever a thread still does for a request that has gone.
+    os._exit(1 if is_dead() else status)
 
 
 @contextmanager
-def _single(settings: "Settings", api_key: str | None) -> Iterator["ASGIApp"]:
-    from vlmc.server.app import create_app
-
-    yield create_app(*settings.start(), api_key, settings.fetcher())
+def _single(settings: "Settings", api_key: str | None) -> Iterator[_Serving]:
+    app, worker = settings.start(api_key)
+    yield app, lambda: worker.is_dead
 
 
 @contextmanager
 def _replicated(
     settings: "Settings", api_key: str | None, replicas: int, address: str | None
-) -> Iterator["ASGIApp"]:
+) -> Iterator[_Serving]:
     from vlmc.server.cluster.deploy import deployed
 
     # Bad artifacts and settings get their clear error here, and not inside Ray.
@@ -117,7 +140,7 @@ def _replicated(
     with deployed(replace(settings, threads=threads), replicas, address) as handles:
         from vlmc.server.cluster.front import Front
 
-        yield Front(handles, settings, api_key)
+        yield Front(handles, settings, api_key), lambda: False  # Ray replaces a dead replica
 
 
 def _listen(host: str, port: int) -> socket.socket:

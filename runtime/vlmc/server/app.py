@@ -1,7 +1,5 @@
 """The server's routes."""
 
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
 from importlib.resources import files
 
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -13,6 +11,7 @@ from starlette.routing import Route
 
 from vlmc.artifact.reader import Artifact
 from vlmc.prompt.vocabulary import Vocabulary
+from vlmc.server.access_log import line_of
 from vlmc.server.connections import authorize
 from vlmc.server.fetch import Fetcher
 from vlmc.server.handler import RequestHandler
@@ -33,14 +32,10 @@ def create_app(
     worker: EngineWorker,
     api_key: str | None = None,
     fetch: Fetcher | None = None,
+    max_image_tokens: int | None = None,
 ) -> Starlette:
     metrics = Metrics(worker)
-    preparer = RequestPreparer(worker, Vocabulary(artifact), fetch)
-
-    @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        yield
-        worker.close()
+    preparer = RequestPreparer(worker.engine, Vocabulary(artifact), fetch, max_image_tokens)
 
     async def chat(request: Request) -> Response:
         authorize(request, api_key)
@@ -76,7 +71,7 @@ def create_app(
         Route("/", _page),
     ]
     handlers = {ApiError: _refuse, HTTPException: _refuse}
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    return Starlette(routes=routes, exception_handlers=handlers)
 
 
 def _model_card(worker: EngineWorker) -> Json:
@@ -103,4 +98,6 @@ async def _page(_: Request) -> Response:
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         error = ApiError(error.status_code, f"{request.method} {request.url.path} is not supported")
-    return ApiError.of(error).response()
+    refusal = ApiError.of(error)
+    line_of(request.scope).fail(refusal)
+    return refusal.response()

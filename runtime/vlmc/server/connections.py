@@ -2,15 +2,18 @@
 
 import asyncio
 import secrets
-from collections.abc import Awaitable
+import time
+from collections.abc import AsyncIterator, Awaitable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
 
+from vlmc.limits import Limits
+from vlmc.memory import Claim, Share, release_free_memory
 from vlmc.server.openai.errors import ApiError
 
 T = TypeVar("T")
-_BODY_SECONDS = 120
 
 
 def authorize(request: Request, api_key: str | None) -> None:
@@ -20,24 +23,44 @@ def authorize(request: Request, api_key: str | None) -> None:
         raise ApiError(401, "the API key is missing or wrong")
 
 
-async def read_body(request: Request, limit: int) -> bytes:
+async def read_body(request: Request, limits: Limits, claim: Claim) -> bytearray:
     """After this, the only message left to receive is the disconnect."""
-    too_large = ApiError(413, f"the body is larger than the limit of {limit:,} bytes")
-    if int(request.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(_BODY_SECONDS):
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-    except TimeoutError:
-        raise ApiError(408, f"the body did not arrive within {_BODY_SECONDS} s") from None
-    return bytes(body)
+    too_large = f"the body is larger than the limit of {limits.body_bytes:,} bytes"
+    if int(request.headers.get("content-length", 0)) > limits.body_bytes:
+        raise ApiError(413, too_large)
+    body, received, fits = bytearray(), 0, True
+    async for chunk in _chunks(request, limits):
+        received += len(chunk)
+        if received > limits.body_bytes:
+            raise ApiError(413, too_large)
+        # A body with no room is still read, since most clients hear no answer while they send.
+        if fits := fits and claim.try_resize(received):
+            body += chunk
+        else:
+            body.clear()
+            claim.close()
+    claim.resize(received)
+    return body
 
 
-async def unless(event: Awaitable[object], error: Exception, work: Awaitable[T]) -> T:
+async def _chunks(request: Request, limits: Limits) -> AsyncIterator[bytes]:
+    deadline, has_more = time.monotonic() + limits.body_seconds, True
+    while has_more:
+        left = deadline - time.monotonic()
+        try:
+            async with asyncio.timeout(min(left, limits.stall_seconds)):
+                message = await request.receive()
+        except TimeoutError:
+            if left > limits.stall_seconds:
+                raise ApiError(408, f"the body stalled for {limits.stall_seconds} s") from None
+            raise ApiError(408, f"the body did not arrive within {limits.body_seconds} s") from None
+        if message["type"] == "http.disconnect":
+            raise ClientDisconnect
+        has_more = message.get("more_body", False)
+        yield message.get("body", b"")
+
+
+async def unless(event: Awaitable[object], error: type[Exception], work: Awaitable[T]) -> T:
     """The result of `work`. If `event` comes first, the work is cancelled and `error` raised."""
     working, waiting = asyncio.ensure_future(work), asyncio.ensure_future(event)
     try:
@@ -49,3 +72,16 @@ async def unless(event: Awaitable[object], error: Exception, work: Awaitable[T])
         working.cancel()
         waiting.cancel()
         await asyncio.wait([working])
+        del working  # its exception refers to this frame, and the cycle would keep its memory
+
+
+@contextmanager
+def request_claim(share: Share) -> Iterator[Claim]:
+    """The memory of one request, which goes back to the system when the request ends."""
+    with share.claim() as claim:
+        try:
+            yield claim
+        finally:
+            if claim.peak > share.small:
+                # Later, when the frames that still refer to it are gone.
+                asyncio.get_running_loop().call_later(0.1, release_free_memory)

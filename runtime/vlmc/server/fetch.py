@@ -5,13 +5,13 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network, ip_address
 from urllib.parse import quote, urljoin, urlsplit
 
-from vlmc.errors import VlmcError, first_line
+from vlmc.errors import QuotingError, VlmcError, first_line
 from vlmc.images.decode import read_bounded
 from vlmc.limits import Limits
 
@@ -34,6 +34,7 @@ def is_allowed(address: str, listed: Sequence[Network] = ()) -> bool:
 class Fetcher:
     limits: Limits
     listed: Sequence[Network] = ()
+    on_chunk: Callable[[int], None] = lambda size: None
 
     def __call__(self, url: str, name: str) -> bytes:
         deadline = time.monotonic() + self.limits.url_seconds
@@ -46,7 +47,7 @@ class Fetcher:
         except (OSError, ValueError, http.client.HTTPException) as error:
             late = time.monotonic() >= deadline
             cause = f"it took over {self.limits.url_seconds} s" if late else first_line(error)
-            raise VlmcError(f"{name} could not be fetched: {cause}") from None
+            raise QuotingError(f"{name} could not be fetched", cause) from None
         raise VlmcError(f"{name} redirects more than {self.limits.url_redirects} times")
 
     def _get(self, url: str, name: str, deadline: float) -> bytes | str:
@@ -94,7 +95,7 @@ class Fetcher:
                 return location
             if response.status != 200:
                 raise VlmcError(f"{name} could not be fetched: HTTP status {response.status}")
-            return read_bounded(response, name, self.limits)
+            return read_bounded(response, name, self.limits, self.on_chunk)
 
 
 def _secured(raw: socket.socket, host: str) -> socket.socket:

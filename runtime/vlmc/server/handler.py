@@ -1,6 +1,7 @@
 """One request from its first byte to its last, ended at once if the client goes away."""
 
 import asyncio
+import io
 import json
 import time
 from collections.abc import Awaitable, Callable
@@ -11,9 +12,11 @@ from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.types import Receive, Scope, Send
 
-from vlmc.engine.request import Event, Request
+from vlmc.engine.request import Event, Request, TextDelta
+from vlmc.memory import Claim
 from vlmc.results import Generation
-from vlmc.server.connections import read_body, unless
+from vlmc.server import access_log
+from vlmc.server.connections import read_body, request_claim, unless
 from vlmc.server.metrics import Metrics
 from vlmc.server.openai.errors import ApiError
 from vlmc.server.openai.prepare import PreparedRequest
@@ -21,7 +24,6 @@ from vlmc.server.openai.responses import Json
 from vlmc.server.worker import EngineWorker
 
 KEEP_ALIVE_SECONDS = 2.0
-_DISCONNECTED = 499
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -34,37 +36,40 @@ class RequestHandler(Response):
         self,
         worker: EngineWorker,
         metrics: Metrics,
-        prepare: Callable[[bytes], Awaitable[PreparedRequest]],
+        prepare: Callable[[bytearray, Claim], Awaitable[PreparedRequest]],
     ) -> None:
         super().__init__()
         self._worker, self._metrics, self._prepare = worker, metrics, prepare
         self._is_streaming = False
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._send, status, limits = send, 200, self._worker.engine.prompts.limits
+        self._send, self._line, engine = send, access_log.line_of(scope), self._worker.engine
+        status = 200
         try:
-            with self._worker.admission():
-                body = await read_body(HttpRequest(scope, receive), limits.body_bytes)
-                whole = await unless(receive(), ClientDisconnect(), self._answer(body))
-            if whole is not None:
-                await JSONResponse(whole)(scope, receive, send)
+            with request_claim(engine.memory.requests) as claim:
+                body = await read_body(HttpRequest(scope, receive), engine.limits, claim)
+                with self._worker.admission():
+                    whole = await unless(receive(), ClientDisconnect, self._answer(body, claim))
+            if whole is None:
+                await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
+            else:
+                await whole(scope, receive, send)
         except ClientDisconnect:
-            status = _DISCONNECTED
+            status = self._line.status = access_log.DISCONNECTED
         except Exception as error:
             api_error = ApiError.of(error)
             status = api_error.status
+            self._line.fail(api_error)
             if self._is_streaming:
-                await self._emit(api_error.body())
+                await send({"type": "http.response.body", "body": api_error.stream_ending()})
             else:
                 await api_error.response()(scope, receive, send)
         self._metrics.count_request(status)
-        if self._is_streaming:
-            await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
 
-    async def _answer(self, body: bytes) -> Json | None:
+    async def _answer(self, body: bytearray, claim: Claim) -> Response | None:
         """The whole response, unless it was streamed."""
         started, loop = time.perf_counter(), asyncio.get_running_loop()
-        prepared = await self._prepare(body)
+        prepared = await self._prepare(body, claim)
         events: asyncio.Queue[Event] = asyncio.Queue()
 
         def listen(event: Event) -> None:
@@ -92,23 +97,32 @@ class RequestHandler(Response):
                 if isinstance(event, Generation):
                     break
                 event = await self._next(events)
-                if isinstance(event, Exception):
-                    raise event
                 choices = response.choices(event)
         self._metrics.count_result(event)
+        self._line.count(event)
+        if not self._is_streaming and prepared.sampling.top_logprobs is None:
+            return JSONResponse(response.whole(kept, event))
         if not self._is_streaming:
-            return response.whole(kept, event)
+            return await asyncio.to_thread(_large_response, response.whole(kept, event))
         if prepared.body.stream_options.include_usage:
             await self._emit(response.usage_chunk(event))
         return None
 
-    async def _next(self, events: asyncio.Queue[Event]) -> Event:
-        while True:
-            with suppress(TimeoutError):
+    async def _next(self, events: asyncio.Queue[Event]) -> TextDelta | Generation:
+        event = None
+        while event is None:
+            try:
                 async with asyncio.timeout(KEEP_ALIVE_SECONDS):
-                    return await events.get()
-            if self._is_streaming:
-                await self._write(": keep-alive")
+                    event = await events.get()
+            except TimeoutError:
+                if self._is_streaming:
+                    await self._write(": keep-alive")
+        if not isinstance(event, Exception):
+            return event
+        try:
+            raise event
+        finally:
+            del event  # it refers to this frame, and the cycle would keep the request's memory
 
     async def _emit(self, data: Json) -> None:
         await self._write(f"data: {json.dumps(data, separators=(',', ':'))}")
@@ -116,3 +130,11 @@ class RequestHandler(Response):
     async def _write(self, line: str) -> None:
         body = f"{line}\n\n".encode()
         await self._send({"type": "http.response.body", "body": body, "more_body": True})
+
+
+def _large_response(content: Json) -> Response:
+    """Log-probabilities run to megabytes. This encoder, unlike `dumps`, lets go of the GIL."""
+    encoder = json.JSONEncoder(ensure_ascii=False, allow_nan=False, separators=(",", ":"))
+    text = io.StringIO()
+    text.writelines(encoder.iterencode(content))
+    return Response(text.getvalue(), media_type="application/json")

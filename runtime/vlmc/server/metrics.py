@@ -31,13 +31,16 @@ class Metrics:
         self._first_token = Histogram(
             "vlmc_ttft_seconds", "Time to the first token", buckets=_SECONDS, registry=registry
         )
-        engine = worker.engine
-        pages = engine.scheduler.pages
+        engine, scheduler = worker.engine, worker.engine.scheduler
         gauges = {
             "active_sequences": ("Sequences in the batch", lambda: engine.active),
             "queue_depth": ("Requests that are not in the batch yet", lambda: worker.queue_depth),
-            "cache_pages": ("Pages of the cache", lambda: pages.count),
-            "cache_pages_free": ("Pages that nothing holds", lambda: pages.available),
+            "cache_pages": ("Pages of the cache", lambda: scheduler.pages.count),
+            "cache_pages_free": ("Pages that nothing holds", lambda: scheduler.pages.available),
+            "memory_claimed_bytes": (
+                "What requests hold of the budget",
+                lambda: engine.memory.used,
+            ),
             "images_encoded": (
                 "Images that went through the tower",
                 lambda: engine.encoder.encoded,

@@ -1,11 +1,17 @@
 """What one server process, or one replica, runs with."""
 
+import gc
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from vlmc.artifact.reader import Artifact, open_artifact
+from starlette.applications import Starlette
+
+from vlmc.artifact.reader import open_artifact
 from vlmc.engine.engine import Engine
+from vlmc.images.prepare import plan_image
 from vlmc.limits import Limits
+from vlmc.server.app import create_app
 from vlmc.server.fetch import Fetcher, Network
 from vlmc.server.worker import EngineWorker
 
@@ -20,8 +26,12 @@ class Settings:
     speculate: bool
     max_queue: int
     image_networks: Sequence[Network] | None  # None fetches no URLs at all
+    max_image_tokens: int | None  # for a request that names none
 
-    def start(self) -> tuple[Artifact, EngineWorker]:
+    def start(self, api_key: str | None = None) -> tuple[Starlette, EngineWorker]:
+        # The engine and the event loop take the GIL back many times a step, and must not wait
+        # the default 5 ms for it each time that a long prompt is being prepared.
+        sys.setswitchinterval(0.0005)
         artifact = open_artifact(self.artifact)
         engine = Engine(
             artifact,
@@ -31,7 +41,10 @@ class Settings:
             limits=self.limits,
             speculate=self.speculate,
         )
-        return artifact, EngineWorker(engine, self.max_queue)
-
-    def fetcher(self) -> Fetcher | None:
-        return None if self.image_networks is None else Fetcher(self.limits, self.image_networks)
+        for budget in filter(None, (self.max_image_tokens, self.limits.image_tokens)):
+            plan_image(engine.manifest.vision.recipe, (1, 1), budget)  # refuses too small a one
+        worker, networks = EngineWorker(engine, self.max_queue), self.image_networks
+        fetch = None if networks is None else Fetcher(self.limits, networks)
+        app = create_app(artifact, worker, api_key, fetch, self.max_image_tokens)
+        gc.freeze()  # a full collection stops every thread, for as long as it has objects to visit
+        return app, worker

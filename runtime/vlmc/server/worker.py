@@ -1,19 +1,15 @@
-"""Runs an engine on its own thread, behind a bounded queue and a preprocessing stage."""
+"""Runs an engine on its own thread, behind a bounded queue."""
 
-import asyncio
 import logging
 import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TypeVar
 
 from vlmc.engine.engine import Engine
 from vlmc.engine.request import Request
 from vlmc.server.openai.errors import ApiError
 
-T = TypeVar("T")
-_DEAD = "the engine has failed; restart the server"
+_DEAD = "the engine has failed, and the server is stopping"
 
 
 class EngineWorker:
@@ -25,11 +21,6 @@ class EngineWorker:
         self._admitted = 0
         self._stopping = False
         self._work = threading.Event()
-        # Text has a lane of its own, so that it never waits behind someone's images.
-        self._lanes = {
-            has_images: ThreadPoolExecutor(max(1, engine.threads // 4), "vlmc-preprocess")
-            for has_images in (False, True)
-        }
         self._thread = threading.Thread(target=self._run, name="vlmc-engine", daemon=True)
         self._thread.start()
 
@@ -46,7 +37,7 @@ class EngineWorker:
 
     @contextmanager
     def admission(self) -> Iterator[None]:
-        """Held from before a request's body is read until its reply ends."""
+        """Held from when a request's body has arrived until its answer is complete."""
         if self.is_dead:
             raise ApiError(503, _DEAD)
         if self.queue_depth >= self._max_queue:
@@ -56,10 +47,6 @@ class EngineWorker:
             yield
         finally:
             self._admitted -= 1
-
-    async def preprocess(self, work: Callable[[], T], has_images: bool) -> T:
-        """First in, first out. Work that is cancelled while it waits never starts."""
-        return await asyncio.wrap_future(self._lanes[has_images].submit(work))
 
     @contextmanager
     def running(self, request: Request) -> Iterator[None]:
@@ -76,8 +63,6 @@ class EngineWorker:
         self._stopping = True
         self._work.set()
         self._thread.join()
-        for lane in self._lanes.values():
-            lane.shutdown(cancel_futures=True)
 
     def _run(self) -> None:
         try:

@@ -1,7 +1,6 @@
 """The one address that clients see. It routes and relays; the replicas do all the rest."""
 
 import asyncio
-import json
 from collections.abc import AsyncIterator, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -16,9 +15,14 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import JSONResponse, Response
 from starlette.types import Message, Receive, Scope, Send
 
+from vlmc.errors import OverloadError
+from vlmc.lanes import Lanes
+from vlmc.memory import MemoryBudget
+from vlmc.server.access_log import DISCONNECTED, line_of
 from vlmc.server.cluster.routing import Affinities, affinity_keys
-from vlmc.server.connections import authorize, read_body, unless
+from vlmc.server.connections import authorize, read_body, request_claim, unless
 from vlmc.server.openai.errors import ApiError
+from vlmc.server.openai.requests import LARGE_BODY_BYTES, PARSING_BYTES
 from vlmc.server.settings import Settings
 
 _POLL_SECONDS, _SILENCE_SECONDS = 0.5, 1
@@ -58,7 +62,7 @@ class _Member:
         try:
             # Serve holds calls for a dead replica until it is back. Once a call has been taken,
             # silence no longer counts: only the replica's death ends it.
-            await unless(self.went_down.wait(), TimeoutError(), anext(messages))
+            await unless(self.went_down.wait(), TimeoutError, anext(messages))
             async for message in messages:
                 yield message
         finally:
@@ -72,6 +76,8 @@ class Front:
         self._settings, self._api_key = settings, api_key
         self._affinities = Affinities()
         self._admitted = 0
+        self._memory = MemoryBudget(settings.limits.memory_bytes)
+        self._parsing = Lanes("route", 1, LARGE_BODY_BYTES)
         self._watchers: list[asyncio.Task[None]] = []
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -84,37 +90,50 @@ class Front:
                 await (await self._metrics(scope))(scope, receive, send)
             else:
                 await self._forward(request, send)
-        except ApiError as api_error:
-            await api_error.response()(scope, receive, send)
+        except (ApiError, OverloadError) as error:
+            refusal = ApiError.of(error)
+            line_of(scope).fail(refusal)
+            await refusal.response()(scope, receive, send)
         except ClientDisconnect:
-            pass
+            line = line_of(scope)
+            line.status = line.status or DISCONNECTED  # a finished response also reads as one
 
     async def _forward(self, request: Request, send: Send) -> None:
         if request.scope["path"].startswith("/v1"):
             authorize(request, self._api_key)
-        if self._admitted >= len(self._members) * (self._settings.max_queue + _RUNNING_EACH):
-            raise ApiError(429, "every replica's queue is full; try again soon")
-        self._admitted += 1
-        try:
-            body = await read_body(request, self._settings.limits.body_bytes)
-            relay = self._relay(request.scope, body, send)
-            await unless(request.receive(), ClientDisconnect(), relay)
-        finally:
-            self._admitted -= 1
+        with request_claim(self._memory.requests) as claim:
+            body = bytes(await read_body(request, self._settings.limits, claim))
+            if self._admitted >= len(self._members) * (self._settings.max_queue + _RUNNING_EACH):
+                raise ApiError(429, "every replica's queue is full; try again soon")
+            self._admitted += 1
+            try:
+                relay = self._relay(request.scope, body, send)
+                await unless(request.receive(), ClientDisconnect, relay)
+            finally:
+                self._admitted -= 1
+
+    def _affinity_keys(self, body: bytes) -> list[bytes]:
+        with self._memory.decoding.wait_for(PARSING_BYTES * len(body)):
+            return affinity_keys(body, self._settings.limits)
 
     async def _relay(self, scope: Scope, body: bytes, send: Send) -> None:
         """A request whose replica dies goes to another, unless its reply has begun."""
-        keys, begun = affinity_keys(body), asyncio.Event()
+        parsing = self._parsing.submit(len(body), lambda: self._affinity_keys(body))
+        keys, begun, line = await asyncio.wrap_future(parsing), asyncio.Event(), line_of(scope)
 
         async def relay(member: _Member) -> None:
             start = None
             async for message in member.exchange(scope, body):
+                relayed = message.pop("log_line")
+                line.status, line.fields = relayed.status, relayed.fields
                 if message["type"] == "http.response.start":
                     start = message  # held back, so that a whole reply is all or nothing
                     continue
                 if start and not begun.is_set():
                     begun.set()
                     await send(start)
+                if not message.get("more_body"):
+                    line.status = line.status or (start or {}).get("status")
                 await send(message)
 
         for _ in self._members:
@@ -126,9 +145,9 @@ class Front:
                 return await relay(member)
             member.went_down.set()
             if begun.is_set():
-                error = json.dumps(ApiError(503, "the replica failed during this answer").body())
-                ending = f"data: {error}\n\ndata: [DONE]\n\n".encode()
-                return await send({"type": "http.response.body", "body": ending})
+                error = ApiError(503, "the replica failed during this answer")
+                line.fail(error)
+                return await send({"type": "http.response.body", "body": error.stream_ending()})
         raise ApiError(503, "no replica is running; try again soon")
 
     async def _health(self) -> Response:

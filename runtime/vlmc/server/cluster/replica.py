@@ -8,27 +8,30 @@ import ray
 from ray.serve._private import replica as serve_replica
 from starlette.types import Message, Scope
 
-from vlmc.server.app import create_app
+from vlmc.server.access_log import line_of
 from vlmc.server.settings import Settings
 
 
 class Replica:
     def __init__(self, settings: Settings) -> None:
         _listen_only_on_the_nodes_address()
-        artifact, self._worker = settings.start()
-        self._app = create_app(artifact, self._worker, fetch=settings.fetcher())
+        self._app, self._worker = settings.start()
 
     async def exchange(self, scope: Scope, body: bytes) -> AsyncIterator[Message]:
-        """A receipt, then a response's ASGI messages. Cancelling it is the client's disconnect."""
+        """A receipt, then a response's ASGI messages with the log line so far.
+
+        Cancelling it is the client's disconnect.
+        """
         incoming: asyncio.Queue[Message] = asyncio.Queue()
         outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
         incoming.put_nowait({"type": "http.request", "body": body})
+        line = line_of(scope)
         running = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
         running.add_done_callback(lambda _: outgoing.put_nowait(None))
         try:
             yield {"type": "taken"}
             while (message := await outgoing.get()) is not None:
-                yield message
+                yield {**message, "log_line": line}
         finally:
             incoming.put_nowait({"type": "http.disconnect"})
             await running

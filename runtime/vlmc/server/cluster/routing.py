@@ -1,25 +1,27 @@
 """Sends a request to the replica that already has its conversation or its image."""
 
 import hashlib
-import json
 from collections.abc import Mapping, Sequence
 
 from cachetools import LRUCache
 
 from vlmc.errors import VlmcError
+from vlmc.limits import Limits
 from vlmc.prompt.messages import Url, read_messages
+from vlmc.server.openai.errors import ApiError
+from vlmc.server.openai.requests import read_json
 
 _REMEMBERED = 100_000
 
 
-def affinity_keys(body: bytes) -> list[bytes]:
+def affinity_keys(body: bytes | bytearray, limits: Limits) -> list[bytes]:
     """The conversation's opening, and then each image. A bad request has none."""
     try:
-        fields = json.loads(body)
+        fields = read_json(body, limits)
         if "messages" not in fields:
             return [_digest(str(fields["prompt"])[:1000])]
-        conversation = read_messages(fields["messages"], allow_files=False)
-    except (ValueError, TypeError, KeyError, RecursionError, VlmcError):
+        conversation = read_messages(fields["messages"], allow_files=False, limits=limits)
+    except (KeyError, ApiError, VlmcError):
         return []
     sources = (part.source for part in conversation.images)
     images = [_digest(source.text) for source in sources if isinstance(source, Url)]

@@ -1,14 +1,18 @@
 """The request bodies. A top-level field that vlmc cannot honour is refused by name."""
 
 import json
-from typing import Any, Literal, Self, TypeVar
+from itertools import islice
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
+from vlmc.bounded_json import JsonReader
 from vlmc.errors import describe_invalid
 from vlmc.limits import Limits
 from vlmc.server.openai.errors import ApiError
 
+LARGE_BODY_BYTES = 64 << 10
+PARSING_BYTES = 9  # for each byte of a body: one emoji makes each character of a text take four
 # They label a request and do not change its answer.
 _LABELS = ("user", "metadata", "safety_identifier", "prompt_cache_key", "service_tier")
 # Fields of which only the value that asks for nothing is supported.
@@ -30,9 +34,11 @@ class Strict(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _null_is_absent(cls, fields: Any) -> Any:
-        if isinstance(fields, dict):
-            return {name: value for name, value in fields.items() if value is not None}
-        return fields
+        if not isinstance(fields, dict):
+            return fields
+        given = ((name, value) for name, value in fields.items() if value is not None)
+        # Among more fields than it has, one is sure to be refused, and each error costs time.
+        return dict(islice(given, len(cls.model_fields) + 1))
 
 
 class StreamOptions(Strict):
@@ -52,7 +58,7 @@ class RequestBody(Strict):
     repetition_penalty: float | None = None
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
-    stop: str | list[str] | None = None
+    stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
 
     def sampling(self) -> dict[str, Any]:
         return self.model_dump(
@@ -104,7 +110,7 @@ class ChatBody(RequestBody):
     logprobs: bool = False
     top_logprobs: int | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
-    tools: list[Tool] = []
+    tools: list[Tool] = Field([], fail_fast=True)
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateSettings = TemplateSettings()
@@ -151,37 +157,28 @@ class ChatBody(RequestBody):
 R = TypeVar("R", bound=RequestBody)
 
 
-def parse_body(kind: type[R], body: bytes, limits: Limits) -> R:
-    too_deep = ApiError(400, f"the body nests deeper than the limit of {limits.json_depth}")
+def read_json(body: bytes | bytearray, limits: Limits) -> dict[str, Any]:
     try:
-        fields = json.loads(body)
-    except RecursionError:
-        raise too_deep from None
+        text = body.decode(json.detect_encoding(body), "surrogatepass")
+        fields = JsonReader(limits).read(text, "the body")
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
     if not isinstance(fields, dict):
         raise ApiError(400, "the body must be a JSON object")
-    if _is_deeper(fields, limits.json_depth):
-        raise too_deep
-    if fields.get("audio") is not None or "audio" in str(fields.get("modalities")):
+    return {name: value for name, value in fields.items() if name not in _LABELS}
+
+
+def parse_body(kind: type[R], fields: dict[str, Any]) -> R:
+    modalities = fields.get("modalities")
+    if fields.get("audio") is not None or (isinstance(modalities, list) and "audio" in modalities):
         raise ApiError(400, "audio output is not supported", "audio")
     for name, neutral in _NEUTRAL.items():
         value = fields.pop(name, None)
         if value not in (None, neutral):
             raise ApiError(400, f"{name} is supported only as {json.dumps(neutral)}", name)
     try:
-        return kind.model_validate({k: v for k, v in fields.items() if k not in _LABELS})
+        return kind.model_validate(fields)
     except ValidationError as error:
         message = describe_invalid(error).replace("Extra inputs are not permitted", "not supported")
         param = next(iter(error.errors()[0]["loc"]), None)
         raise ApiError(400, message, None if param is None else str(param)) from None
-
-
-def _is_deeper(value: object, limit: int) -> bool:
-    level = [value]
-    for _ in range(limit):
-        members = (v.values() if isinstance(v, dict) else v for v in level)
-        level = [m for group in members for m in group if isinstance(m, dict | list)]  # type: ignore[attr-defined]
-        if not level:
-            return False
-    return True

@@ -1,0 +1,74 @@
+"""One line in the log for each request. It never holds a prompt, an answer or a key."""
+
+import json
+import logging
+import time
+from dataclasses import dataclass, field
+
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from vlmc.results import Generation
+from vlmc.server.openai.errors import ApiError
+
+DISCONNECTED = 499
+_KEY = "vlmc.log_line"
+
+
+@dataclass
+class LogLine:
+    """What the routes know of a request, and the wire does not show."""
+
+    status: int | None = None  # a stream that fails has already said 200
+    fields: dict[str, object] = field(default_factory=dict)
+
+    def fail(self, error: ApiError) -> None:
+        self.status = error.status
+        self.fields["cause"] = (error.cause or error.message)[:200]
+
+    def count(self, result: Generation) -> None:
+        usage, timings = result.usage, result.timings
+        self.fields |= {
+            "prefill_tokens": usage.prefill_tokens,
+            "image_tokens": usage.image_tokens,
+            "cached_tokens": usage.cached_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "ttft_s": round(timings.ttft_s, 3),
+            "decode_tok_s": timings.decode_tok_s and round(timings.decode_tok_s, 1),
+        }
+
+
+def line_of(scope: Scope) -> LogLine:
+    line: LogLine = scope.setdefault(_KEY, LogLine())
+    return line
+
+
+@dataclass(frozen=True)
+class AccessLog:
+    app: ASGIApp
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self.app(scope, receive, send)
+        line, started, sent = line_of(scope), time.perf_counter(), 500
+
+        async def watch(message: Message) -> None:
+            nonlocal sent
+            sent = message.get("status", sent)
+            await send(message)
+
+        try:
+            await self.app(scope, receive, watch)
+        finally:
+            status = line.status or sent
+            level = (
+                logging.ERROR
+                if status >= 500
+                else logging.WARNING
+                if status >= 400
+                else logging.INFO
+            )
+            fields = {"seconds": round(time.perf_counter() - started, 3)} | line.fields
+            # As JSON, so that no client can break the line.
+            route = json.dumps(f"{scope['method']} {scope['path']}"[:100])
+            details = " ".join(f"{name}={json.dumps(value)}" for name, value in fields.items())
+            logging.getLogger("vlmc").log(level, "%s %d %s", route, status, details)
