@@ -12,6 +12,7 @@ from statistics import median
 
 import numpy as np
 
+import load
 import models
 import peers
 import scaling
@@ -222,6 +223,7 @@ HOST_PARTS = {
     "speculation": speculation,
     "sampling": sampling,
     "server": lambda table: serving.measure(table, SLOW_ROUNDS),
+    "load": load.measure,
     "scaling": scaling.measure,
 }
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import models
 from support.pictures import encoded
-from support.servers import serving
+from support.servers import ENDLESS, serving
 
 STORY = "Write a long story about a lighthouse keeper and her {} cats."
 _numbers = itertools.count(2)
@@ -45,10 +45,8 @@ def throughput(server, streams):
 
 def longest_pause(server):
     """Of a stream that runs from before an image arrives until that image's first token."""
-    endless = {"type": "json_schema", "json_schema": {"name": "a", "schema": {"type": "string"}}}
-    endless["json_schema"]["schema"]["minLength"] = 100_000
     image, arrivals = fresh_image(), []
-    options = {"max_tokens": 4000, "stream": True, "response_format": endless, "logprobs": True}
+    options = {"max_tokens": 8000, "stream": True, "logprobs": True} | ENDLESS
     with ThreadPoolExecutor(1) as pool, server.chat(STORY.format(9), **options) as chunks:
         for _ in itertools.islice(chunks, 5):
             pass

@@ -21,8 +21,8 @@ class Table:
     def start(self):
         print("| Work | vlmc | Against | Ratio | Target | Met |\n|---|---|---|---|---|---|")
 
-    def row(self, work, ours, against, ratio, target, at_most=False):
-        met = ratio <= target if at_most else ratio >= target
+    def row(self, work, ours, against, ratio, target, at_most=False, others_hold=True):
+        met = others_hold and (ratio <= target if at_most else ratio >= target)
         bound = f"{'at most' if at_most else 'at least'} {target:g}"
         cells = work, ours, against, f"{ratio:.2f}", bound, "yes" if met else "**no**"
         print("| " + " | ".join(cells) + " |", flush=True)
