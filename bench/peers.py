@@ -14,7 +14,7 @@ from instructions import environment
 from support.pictures import encoded
 from table import in_turn, medians
 
-SLOW_ROUNDS, FAST_ROUNDS, TOKENS = 3, 9, 64
+SLOW_ROUNDS, FAST_ROUNDS, TILE_ROUNDS, TOKENS = 3, 9, 21, 64
 LABELS = {"smolvlm": "SmolVLM", "interleave": "Interleave-0.5B", "qwen3.5": "Qwen3.5-0.8B"}
 # The first token's floors: SmolVLM's, and that of the two larger models.
 FLOORS = {
@@ -106,7 +106,9 @@ def tower(table, target):
     with ExitStack() as stack:
         tile = photo_tile("rocket.jpg")
         calls = {n: partial(stack.enter_context(c), "tower", tile) for n, c in engines.items()}
-        runs = in_turn(7, **calls)
+        runs = in_turn(SLOW_ROUNDS, **calls)
+        # These two are close, and a tile is too short to average out a shared core's noise.
+        runs |= in_turn(TILE_ROUNDS, **{name: calls[name] for name in ("vlmc", "OpenVINO int8")})
     seconds = {name: median(taken for taken, _ in results) for name, results in runs.items()}
     exact = runs["torch f32"][0][1]
 

@@ -234,6 +234,17 @@ def concatenate(parts: Sequence[Value]) -> Value:
     return low.shuffle(range(2 * low.type.lanes), high)
 
 
+def transpose(vectors: Sequence[Value]) -> list[Value]:
+    """Of a square. Interleaving its two halves, once for each bit of its side, does it."""
+    side, half = len(vectors), len(vectors) // 2
+    interleaved = [lane + second for lane in range(side) for second in (0, side)]
+    for _ in range(side.bit_length() - 1):
+        pairs = zip(vectors[:half], vectors[half:], strict=True)
+        orders = interleaved[:side], interleaved[side:]
+        vectors = [a.shuffle(order, b) for a, b in pairs for order in orders]
+    return list(vectors)
+
+
 def intrinsic(name: str, result: Type, *arguments: Value) -> Value:
     names = ", ".join(argument.name for argument in arguments)
     kinds = ", ".join(str(argument.type) for argument in arguments)

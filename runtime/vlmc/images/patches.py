@@ -15,20 +15,27 @@ Arrays = dict[str, NDArray[Any]]
 def normalized_pixels(recipe: ImageRecipe, tile: Image.Image) -> NDArray[np.float32]:
     """[height, width, 3]."""
     lines = np.asarray(tile).reshape(tile.height, -1)
+    return _normalized(recipe, lines).reshape(tile.height, tile.width, 3)
+
+
+def _normalized(recipe: ImageRecipe, lines: NDArray[np.uint8]) -> NDArray[np.float32]:
+    """Whole lines of pixels at a time: NumPy is slow on an innermost axis of 3."""
     scale, shift = np.divide(recipe.rescale, recipe.std), np.divide(recipe.mean, recipe.std)
-    # Whole lines at a time: NumPy is slow on an innermost axis of 3.
-    pixels: NDArray[np.float32] = lines * np.tile(scale.astype(np.float32), tile.width)
-    pixels -= np.tile(shift.astype(np.float32), tile.width)
-    return pixels.reshape(tile.height, tile.width, 3)
+    length = lines.shape[1] // 3
+    pixels = lines.astype(np.float32)
+    pixels *= np.tile(scale.astype(np.float32), length)
+    pixels -= np.tile(shift.astype(np.float32), length)
+    return pixels
 
 
 def tower_inputs(recipe: ImageRecipe, tile: Image.Image) -> Arrays:
     size = recipe.patch
     rows, columns = tile.height // size, tile.width // size
     geometry = _geometry(recipe, rows, columns)
-    pixels = normalized_pixels(recipe, tile)[: rows * size, : columns * size]
+    pixels = np.asarray(tile)[: rows * size, : columns * size]
     y, x = geometry["coordinates"].T
-    patches = pixels.reshape(rows, size, columns, size * 3)[y, :, x].reshape(len(y), -1)
+    lines = pixels.reshape(rows, size, columns, size * 3)[y, :, x].reshape(len(y), -1)
+    patches = _normalized(recipe, lines)
     if recipe.class_rows:
         patches = np.vstack([np.zeros_like(patches[:1]), patches])
     return geometry | {"patches": patches, "live": np.array([len(patches)])}

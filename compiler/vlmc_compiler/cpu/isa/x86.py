@@ -74,6 +74,7 @@ class AvxVnni(_Vnni):
 
     accumulators = 6
     tile_rows = (6, 2, 1)
+    unroll = 2
     registers = 2
 
 

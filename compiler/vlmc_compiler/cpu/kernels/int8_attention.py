@@ -5,12 +5,13 @@ page it computes scores[line][query], then probabilities[quad of lines][query] a
 to output[channel][query].
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import reduce
 from math import gcd
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
-from vlmc_compiler.codegen.values import F32, FLOATS, LANES, WORDS, Index, Value
+from vlmc_compiler.codegen.values import F32, FLOATS, LANES, WORDS, Index, Value, transpose
 from vlmc_compiler.cpu.kernels.heads import Context, HeadReader
 from vlmc_compiler.cpu.kernels.int8_keys import (
     PAGE_QUADS,
@@ -24,6 +25,8 @@ from vlmc_compiler.weights.formats import ceil_div
 from vlmc_graphs.batch import PAGE_ROWS
 
 _QUERIES = 64  # that share one pass over the keys
+
+_Weights = Callable[[Value], list[Value]]  # of four lines from this one on; none is above 1
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,7 @@ class AttendInt8(Kernel):
             head, start = item // blocks, item % blocks * _QUERIES
             last = (start + _QUERIES).min(context.live) - 1
             block.begin(context, reader, start, last, head)
+            results = out + (start * spec.q_heads + head) * spec.head_dim
             (low, first_high), (last_low, high) = context.visible(start), context.visible(last)
             for page in k.range(low // PAGE_ROWS, high.ceil_div(PAGE_ROWS)):
                 number = page * spec.kv_heads + head // (spec.q_heads // spec.kv_heads)
@@ -58,9 +62,13 @@ class AttendInt8(Kernel):
                 with k.when((base < last_low) | (base + PAGE_ROWS > first_high)):
                     block.mask(base)
                 for query in k.range(0, _QUERIES, LANES):
+                    # By the sixteenth page, the lines of every result and of the next queries.
+                    soon = page % LANES + query
+                    block.prefetch_result(results, soon)
+                    reader.prefetch(start + _QUERIES + soon, head)
                     block.softmax(query)
                 block.add_values(values + number * pages.value_words)
-            block.finish(out + (start * spec.q_heads + head) * spec.head_dim, last + 1 - start)
+            block.finish(results, last + 1 - start)
 
 
 class _QueryBlock:
@@ -69,7 +77,7 @@ class _QueryBlock:
         self.queries = k.scratch(pages.key_quads * _QUERIES, "i32")
         self.scores = k.scratch(PAGE_ROWS * _QUERIES)
         self.probabilities = k.scratch(PAGE_QUADS * _QUERIES, "i32")
-        self.output = k.scratch(self.spec.head_dim * _QUERIES)
+        self.output = k.scratch(self.spec.padded_dim * _QUERIES)
         self.low, self.high = k.scratch(_QUERIES, "i32"), k.scratch(_QUERIES, "i32")
         self.query_scale, self.row_max, self.row_sum = (k.scratch(_QUERIES) for _ in range(3))
         # What the output so far, and this page's integer sums, are multiplied by.
@@ -93,7 +101,7 @@ class _QueryBlock:
                 k.constant(NO_SCORE_YET, F32),
                 k.constant(0, F32),
             )
-        for at in k.range(0, self.spec.head_dim * _QUERIES, LANES):
+        for at in k.range(0, self.spec.padded_dim * _QUERIES, LANES):
             self.output.store(at, k.constant(0, FLOATS))
 
     def compute_scores(self, keys: Buffer) -> None:
@@ -138,37 +146,51 @@ class _QueryBlock:
                 largest.set(largest.value.max(scores.load((line + offset) * _QUERIES)))
         top = reduce(Value.max, (largest.value for largest in maxima))
 
-        total = k.variable(k.constant(0, FLOATS))
-        squares = [k.variable(k.constant(0, FLOATS)) for _ in range(2)]
-        for line in k.range(0, PAGE_ROWS, 4, [total, *squares]):
+        def weights(line: Value) -> list[Value]:
             places = [(line + byte) * _QUERIES for byte in range(4)]
-            weights = [exp2((scores.load(at) - top) * scale, degree=2) for at in places]
-            for byte, (at, weight) in enumerate(zip(places, weights, strict=True)):
-                scores.store(at, weight)
-                squares[byte // 2].set(weight.fma(weight, squares[byte // 2].value))
-            total.set(total.value + ((weights[0] + weights[1]) + (weights[2] + weights[3])))
+            return [exp2((scores.load(at) - top) * scale, degree=2) for at in places]
 
-        per_unit = self._levels_per_unit(squares[0].value.max(squares[1].value))
-        for quad in k.range(0, PAGE_QUADS):
-            weights = [scores.load((4 * quad + byte) * _QUERIES) for byte in range(4)]
-            self.probabilities.store(quad * _QUERIES + query, _unsigned_bytes(weights, per_unit))
+        rounding = self._round_within_lanes if self.pages.is_narrow else self._round
+        total, per_unit = rounding(query, weights)
 
         old_max = self.row_max.load(query)
-        page_max = (total.value > 0.0).select(top * scale, NO_SCORE_YET)
+        page_max = (total > 0.0).select(top * scale, NO_SCORE_YET)
         new_max = old_max.max(page_max)
         rescale, gain = exp2(old_max - new_max), exp2(page_max - new_max)
         self.row_max.store(query, new_max)
-        self.row_sum.store(query, self.row_sum.load(query).fma(rescale, total.value * gain))
+        self.row_sum.store(query, self.row_sum.load(query).fma(rescale, total * gain))
         self.rescale.store(query, rescale)
         self.gain.store(query, gain / per_unit)
 
-    def _levels_per_unit(self, longest_squared: Value) -> Value:
-        """For probabilities of at most 1."""
-        most = longest_squared.like(127 if self.isa.byte_dot == "signed" else 255)
-        if not self.pages.is_narrow:
-            return most
+    def _round(self, query: Value, weights: _Weights) -> tuple[Value, Value]:
+        """Stores the probabilities as bytes. It returns their sum, and the level that 1 gets."""
+        k = self.k
+        total = k.variable(k.constant(0, FLOATS))
+        per_unit = k.constant(127 if self.isa.byte_dot == "signed" else 255, FLOATS)
+        for quad in k.range(0, PAGE_QUADS, carry=[total]):
+            a, b, c, d = four = weights(4 * quad)
+            total.set(total.value + ((a + b) + (c + d)))
+            self.probabilities.store(quad * _QUERIES + query, _unsigned_bytes(four, per_unit))
+        return total.value, per_unit
+
+    def _round_within_lanes(self, query: Value, weights: _Weights) -> tuple[Value, Value]:
+        """The same for narrow sums, where a first pass must find the length of each lane."""
+        k, scores = self.k, self.scores + query
+        total = k.variable(k.constant(0, FLOATS))
+        squares = [k.variable(k.constant(0, FLOATS)) for _ in range(2)]
+        for line in k.range(0, PAGE_ROWS, 4, [total, *squares]):
+            a, b, c, d = four = weights(line)
+            total.set(total.value + ((a + b) + (c + d)))
+            for byte, weight in enumerate(four):
+                scores.store((line + byte) * _QUERIES, weight)
+                squares[byte // 2].set(weight.fma(weight, squares[byte // 2].value))
+        longest = squares[0].value.max(squares[1].value).max(1.0).math("sqrt")
         limit = PROBABILITY_LANES.before_rounding(PROBABILITY_LANES.weight_length)
-        return most.min(limit / longest_squared.max(1.0).math("sqrt"))
+        per_unit = longest.like(255).min(limit / longest)
+        for quad in k.range(0, PAGE_QUADS):
+            four = [scores.load((4 * quad + byte) * _QUERIES) for byte in range(4)]
+            self.probabilities.store(quad * _QUERIES + query, _unsigned_bytes(four, per_unit))
+        return total.value, per_unit
 
     def add_values(self, values: Buffer) -> None:
         for first, height in self.k.chunks(self.spec.head_dim, size=self.isa.tile_rows[0]):
@@ -198,18 +220,23 @@ class _QueryBlock:
                 added = self.isa.widen(vector).to("f32") * scale
                 output.store(place, added.fma(self.gain.load(at), kept))
 
+    def prefetch_result(self, out: Buffer, query: Value) -> None:
+        for at in range(0, self.spec.head_dim, LANES):
+            out.prefetch(query * (self.spec.q_heads * self.spec.head_dim) + at)
+
     def finish(self, out: Buffer, rows: Value) -> None:
         k, dim = self.k, self.spec.head_dim
-        for at in k.range(0, _QUERIES, LANES):
-            inverse = 1.0 / self.row_sum.load(at)
-            for place in k.range(at, dim * _QUERIES, _QUERIES):
-                self.output.store(place, self.output.load(place) * inverse)
-        for query in k.range(0, rows):
-            for first, count in k.chunks(dim, size=8):
-                for channel in (first + offset for offset in range(count)):
-                    out[query * self.spec.q_heads * dim + channel] = self.output[
-                        channel * _QUERIES + query
-                    ]
+        by_query = k.scratch(LANES * self.spec.padded_dim)
+        for first in k.range(0, rows, LANES):
+            inverse = 1.0 / self.row_sum.load(first)
+            for at in k.range(0, dim, LANES):
+                channels = [self.output.load((at + i) * _QUERIES + first) for i in range(LANES)]
+                for query, vector in enumerate(transpose([y * inverse for y in channels])):
+                    by_query.store(query * self.spec.padded_dim + at, vector)
+            for row in k.range(0, (rows - first).min(LANES)):
+                for channel, count in k.chunks(dim):
+                    y = by_query.load(row * self.spec.padded_dim + channel)
+                    out.store((first + row) * (self.spec.q_heads * dim) + channel, y, count)
 
 
 def _unsigned_bytes(values: list[Value], per_unit: Value) -> Value:

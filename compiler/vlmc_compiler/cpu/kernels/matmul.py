@@ -1,7 +1,8 @@
 """Rows times a packed matrix, with bias, activation, gating, residual and requantising fused."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
 from vlmc_compiler.codegen.values import LANES, Index, Value
@@ -62,7 +63,10 @@ class TileWriter:
         product = PanelProduct(k, spec.isa, spec.matrix, spec.rows_in, heights)
         for first in k.range(start, stop, self.block_rows):
             rows = (stop - first).min(self.block_rows)
-            self._multiply(product, x + first * spec.rows_in.words, rows, tile, expert)
+            prefetch_row = partial(self._prefetch_result, first, tile)
+            self._multiply(
+                product, x + first * spec.rows_in.words, rows, tile, expert, prefetch_row
+            )
             self._finish(first, rows, tile * TILE, TILE)
 
     def write_strip(self, x: Buffer, rows: Value, strip: Value) -> None:
@@ -78,15 +82,29 @@ class TileWriter:
         for line in self.k.range(0, prefetch_words(matrix), LANES):
             self.weights.prefetch(tile * (matrix.parts * matrix.panel_words) + line)
 
+    def _prefetch_result(self, first: Value, tile: Value, row: Value) -> None:
+        """A tile's rows lie too far apart for the processor to guess."""
+        layout = self.spec.rows_out
+        start = (first + row) * layout.words + tile * layout.group_words
+        for line in range(0, layout.group_words, LANES):
+            self.y.prefetch(start + line)
+            if self.residual:
+                self.residual.prefetch(start + line)
+
     def _multiply(
-        self, product: PanelProduct, x: Buffer, rows: Value, tile: Value, expert: Index
+        self,
+        product: PanelProduct,
+        x: Buffer,
+        rows: Value,
+        tile: Value,
+        expert: Index,
+        prefetch_row: Callable[[Value], None] | None = None,
     ) -> None:
         matrix = self.spec.matrix
         panels = self.weights + (expert * matrix.words + tile * (matrix.parts * matrix.panel_words))
         for part in self.k.range(0, matrix.parts):
-            product(
-                x, rows, panels + part * matrix.panel_words, self.totals + part * self.part_size
-            )
+            panel, totals = panels + part * matrix.panel_words, self.totals + part * self.part_size
+            product(x, rows, panel, totals, prefetch_row)
 
     def _finish(self, first: Index, rows: Value, column: Value, width: int) -> None:
         """Turns the totals of `width` columns into results. The matrix may end among them."""

@@ -1,6 +1,6 @@
 """The innermost loops of a matmul: a block of rows times one panel of a matrix."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import reduce
 
@@ -42,7 +42,15 @@ class PanelProduct:
     first_column: Index = 0
     columns: int = TILE
 
-    def __call__(self, x: Buffer, rows: Value, panel: Buffer, totals: Buffer) -> None:
+    def __call__(
+        self,
+        x: Buffer,
+        rows: Value,
+        panel: Buffer,
+        totals: Buffer,
+        prefetch_row: Callable[[Value], None] | None = None,
+    ) -> None:
+        """`prefetch_row` is called for rows whose totals will soon be ready."""
         k, words = self.k, self.layout.words
         if self.matrix.bits == 32:
             for row, height in k.ladder(0, rows, self.heights):
@@ -56,7 +64,11 @@ class PanelProduct:
             weights = panel + group * self.matrix.group_words
             for line in range(0, SCALE_WORDS, LANES):
                 weights.prefetch(line + prefetch_words(self.matrix))
+            groups_left = self.matrix.groups - 1 - group
             for row, height in k.ladder(0, rows, self.heights):
+                if prefetch_row and height > 1:
+                    with k.when(groups_left < height):  # one row of the tile for each group
+                        prefetch_row(row + groups_left)
                 for columns in self._column_runs(height):
                     tile = _GroupTile(self, x + row * words, height, group, weights, columns)
                     tile.add_to(totals + row * TILE)
