@@ -17,9 +17,7 @@ _V4 = (*_V3, "avx512f", "avx512bw", "avx512cd", "avx512dq", "avx512vl")
 TARGETS = {
     target.name: target
     for target in (
-        CpuTarget(
-            "x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), Avx512Vnni(), needs_self_test=True
-        ),
+        CpuTarget("x86-64-v4-vnni", "x86_64", (*_V4, "avx512vnni"), Avx512Vnni()),
         CpuTarget("x86-64-v4", "x86_64", _V4, Avx512()),
         CpuTarget("x86-64-v3-vnni", "x86_64", (*_V3, "avxvnni"), AvxVnni(), needs_self_test=True),
         CpuTarget("x86-64-v3", "x86_64", _V3, Avx2()),

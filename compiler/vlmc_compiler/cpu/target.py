@@ -19,7 +19,8 @@ class CpuTarget:
     architecture: str
     features: tuple[str, ...]  # as LLVM spells them
     isa: Isa
-    needs_self_test: bool = False  # never run on real hardware, so `compile` tests it where it can
+    # It has not run on the CPUs that it is meant for, so `compile` tests it where it can.
+    needs_self_test: bool = False
 
     @property
     def iree_flags(self) -> tuple[str, ...]:
