@@ -9,12 +9,15 @@ demo: .venv/installed-compile
 	$(BIN)/vlmc compile $(MODEL)
 	$(BIN)/vlmc run $(ARTIFACT) --image docs/sample.png --max-tokens 120
 
-# Two workers share the cores, so torch's threads must not spin while they wait.
+# Two workers share the cores, so torch and BLAS get one thread each. The tests start hundreds of
+# processes, so bytecode is kept.
+PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -q
+
 test: .venv/installed-dev .venv/aarch64
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q
+	$(PYTEST)
 
 test-quick: .venv/installed-dev
-	OMP_WAIT_POLICY=passive $(BIN)/pytest -n 2 --dist worksteal -q -m 'not slow and not large'
+	$(PYTEST) -m 'not slow and not large'
 
 test-large: .venv/installed-dev
 	$(BIN)/pytest -m large -s

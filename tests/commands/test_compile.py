@@ -25,6 +25,8 @@ from vlmc_graphs.families import read_model
 from vlmc_graphs.readers.config import Config, ModelError
 from vlmc_graphs.readers.source import Source
 
+pytestmark = pytest.mark.slow
+
 LFS = "version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n"
 NORM = "language_model.model.norm.weight"
 
@@ -251,7 +253,6 @@ def test_an_interrupted_compile_harms_nothing(zoo, folder, tmp_path, sent):
     assert list(artifact.parent.iterdir()) == [artifact] and contents(artifact) == expected
 
 
-@pytest.mark.slow
 def test_builds_are_reproducible_and_a_fine_tune_reuses_the_modules(zoo, folder, tmp_path):
     cache, mlir = ("--module-cache", tmp_path / "cache"), tmp_path / "mlir"
     fresh = vlmc("compile", folder, "-o", tmp_path / "a", "--emit-mlir", mlir, *cache)

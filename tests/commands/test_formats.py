@@ -16,6 +16,8 @@ from support.manifests import RELEASED, released_answers, released_file, release
 from vlmc.artifact.formats import FEATURES, IREE_VERSIONS, parse_manifest
 from vlmc.artifact.reader import Artifact
 
+pytestmark = pytest.mark.slow
+
 HELLO = [{"role": "user", "content": "Hi"}]
 
 

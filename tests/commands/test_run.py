@@ -13,6 +13,8 @@ from support.commands import VLMC, refusal, vlmc
 from support.pictures import claimed_png, encoded, picture, user
 from support.specs import SPECS
 
+pytestmark = pytest.mark.slow
+
 IMAGE = picture(200, 120)
 
 

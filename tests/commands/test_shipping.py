@@ -15,6 +15,8 @@ from support.hub import local_hub
 from support.pictures import picture, user
 from support.servers import serving
 
+pytestmark = pytest.mark.slow
+
 ROOT = Path(__file__).parents[2]
 QUESTION = [user(picture(96, 64), "Hi")]
 
@@ -111,7 +113,6 @@ def test_a_link_in_an_archive_leads_nowhere(zoo, tmp_path):
     assert "tokenizer.json is missing" in refusal("inspect", tmp_path / "linked.vlmc")
 
 
-@pytest.mark.slow
 def test_installed_outside_the_checkout(zoo, tmp_path):
     """The runtime alone from a wheel; then the compiler, from a git URL, beside our packages."""
 

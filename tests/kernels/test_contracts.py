@@ -99,6 +99,7 @@ def compile_step(folder, before=lambda keys: keys, after=lambda old, new: {}):
     iree.compile_module(tracer.link(), host_target(), folder / "module", in_place=True)
 
 
+@pytest.mark.slow
 def test_a_module_that_would_copy_a_pool_is_refused(tmp_path):
     compile_step(tmp_path)
     with pytest.raises(VlmcError, match="would copy tensors"):

@@ -75,6 +75,7 @@ def test_paged_attention(target):
         check_stateful(compiled, name, 1e-3, 1e-3)  # a key may round to the neighbouring f16
 
 
+@pytest.mark.slow
 def test_paged_attention_at_the_default_context():
     random, heads = Random(), Heads(4, 2, 64)
     cases = {
@@ -166,6 +167,7 @@ def test_int8_attention_neither_overflows_nor_loses_faint_pages(target):
     assert_rows_close(compiled.run("f", given, live(64), *rest[1:])[:64], np.eye(64), 0.02)
 
 
+@pytest.mark.slow
 def test_attention_drops_no_row_of_a_large_image():
     random, rows = Random(), 16384 + 12
     compiled = Compiled({"large": segment_case(random, rows, Heads(1, 1, 64), 0)}, host_target())
@@ -218,6 +220,7 @@ def experts_case(random, rows, count, experts, chosen, width, inner, role="head"
     return function, (random.floats(rows, width), live(count), scores, random.floats(rows, width))
 
 
+@pytest.mark.slow
 @EVERY_TARGET
 @pytest.mark.parametrize(("bits", "tolerance"), [(32, 5e-6), (8, 1e-4)])
 def test_experts(target, bits, tolerance):

@@ -16,6 +16,8 @@ from vlmc_compiler.targets import TARGETS, host_target
 from vlmc_compiler.weights.recipe import QuantRecipe
 from vlmc_graphs import ops
 
+pytestmark = pytest.mark.slow
+
 INSTRUCTIONS = {
     "x86-64-v4-vnni": r"vpdpbusd\s.*zmm",
     "x86-64-v4": r"vpmaddubsw\s.*zmm",

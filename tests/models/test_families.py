@@ -13,6 +13,8 @@ from vlmc_verify import probe
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
 
+BOTH_QUANTS = pytest.mark.parametrize("quant", [pytest.param("f32", marks=pytest.mark.slow), "q8"])
+
 
 @pytest.fixture(params=SPECS)
 def name(request):
@@ -23,7 +25,7 @@ def test_the_table_of_families_is_covered():
     assert {spec.config["model_type"] for spec in SPECS.values()} == set(FAMILIES)
 
 
-@pytest.mark.parametrize("quant", ["f32", "q8"])
+@BOTH_QUANTS
 def test_equals_transformers(zoo, name, quant):
     engine, reference = zoo.engine(name, quant), zoo.reference(name)
     first_turn = user(picture(300, 170), "What is this?")
@@ -67,7 +69,7 @@ def logits_and_state(engine, prompt, chunk, as_embeddings=lambda step: False):
         ]
 
 
-@pytest.mark.parametrize("quant", ["f32", "q8"])
+@BOTH_QUANTS
 def test_padding_and_chunking_change_nothing(zoo, name, quant):
     engine = zoo.engine(name, quant)
     buckets = [bucket.rows for bucket in engine.manifest.language.buckets]
@@ -104,6 +106,7 @@ def test_a_second_turn_continues_from_the_cache(zoo, name):
     assert (cold.usage.cached_tokens, cold.token_ids) == (0, warm.token_ids)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["llava_1_5", "qwen3_5_moe"])
 def test_q4_is_smaller_and_passes_verify(zoo, name):
     engine = zoo.engine(name, "q4")

@@ -25,6 +25,8 @@ from vlmc_verify import probe, stages
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
 
+pytestmark = pytest.mark.slow
+
 TEXT = [user("Describe the Moon.")]
 IMAGE = [user(picture(300, 170), "What is this?")]
 

@@ -95,6 +95,7 @@ def test_reads_what_mlx_dequantises(zoo, tmp_path, name, bits):
     assert_same_model(*(read_model(read_source(f)) for f in (tmp_path / "mlx", floats)), 1e-6)
 
 
+@pytest.mark.slow
 def test_compiles_and_equals_transformers_on_the_same_values(zoo, tmp_path):
     floats = convert(zoo.checkpoint("qwen3_vl"), tmp_path / "mlx", QWEN, 4)
     artifact = compile_model(str(tmp_path / "mlx"), tmp_path / "a", "f32", module_cache=zoo.modules)

@@ -19,6 +19,7 @@ from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", MODELS)
 def test_every_tensor_of_the_full_size_model_is_accounted_for(published, tmp_path, name):
     tensors = write_published(published, name, tmp_path / name, hollow=True)

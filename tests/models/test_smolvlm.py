@@ -10,6 +10,7 @@ import pytest
 
 import vlmc
 from support.pictures import user
+from support.recorded import RecordedReference
 from support.servers import serving
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
@@ -20,13 +21,18 @@ SAMPLE = Path(__file__).parents[2] / "docs" / "sample.png"
 QUESTION = "Describe this image in detail."
 
 
+@pytest.fixture(scope="module")
+def reference(zoo, pytestconfig):
+    return RecordedReference(zoo.checkpoint("real"), pytestconfig.cache.mkdir("transformers"))
+
+
 def photo(name):
     """Public-domain and CC0 photographs that scikit-image ships."""
     return files("skimage") / "data" / name
 
 
-def test_f32_equals_transformers(zoo):
-    engine, reference = zoo.engine("real", "f32"), zoo.reference("real")
+def test_f32_equals_transformers(zoo, reference):
+    engine = zoo.engine("real", "f32")
     cat, rocket = photo("chelsea.png"), photo("rocket.jpg")
     cases = {
         "text": ([user("What is 12 + 30? Explain.")], None),
@@ -39,8 +45,8 @@ def test_f32_equals_transformers(zoo):
         assert outcomes["greedy tokens"].figures["equal"] == outcomes["greedy tokens"].figures["of"]
 
 
-def test_q8_stays_close_over_several_photos(zoo):
-    engine, reference = zoo.engine("real"), zoo.reference("real")
+def test_q8_stays_close_over_several_photos(zoo, reference):
+    engine = zoo.engine("real")
     names = ["chelsea.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png", "camera.png"]
     budgets = dict.fromkeys(names, 64) | {"coffee.png": None}
     report = Report(
@@ -66,8 +72,8 @@ def test_it_reads_the_sample(zoo):
     assert "for sale" in answer.text.lower() and answer.finish_reason == "stop"
 
 
-def test_q4_stays_close_on_text(zoo):
-    engine, reference = zoo.engine("real", "q4"), zoo.reference("real")
+def test_q4_stays_close_on_text(zoo, reference):
+    engine = zoo.engine("real", "q4")
     questions = ["Why is the sky blue?", "Give me a recipe for soup.", "Tell me about elephants."]
     figures = [compare(engine, reference, [user(q)], None, 48)["logits"].figures for q in questions]
     kl = np.average([f["mean_kl"] for f in figures], weights=[f["positions"] for f in figures])

@@ -66,6 +66,7 @@ def members(value):
     return sum(1 + members(member) for member in inner)
 
 
+@pytest.mark.slow
 @SEEDED
 @given(st.lists(VALUES, min_size=2, max_size=4), st.integers(1, 9))
 def test_values_are_counted_exactly_wherever_a_chunk_ends(value, chunk):

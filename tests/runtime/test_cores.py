@@ -70,6 +70,7 @@ def test_workers_stay_within_the_affinity_of_their_process(zoo):
     assert subprocess.check_output(command, text=True) == f"True {{{cpu}}}\n"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "quant"), [("qwen3_5_moe", "q8"), ("llava_next", "f32")])
 def test_any_number_of_threads_gives_the_same_bits(zoo, name, quant):
     conversation = read_messages([user(picture(300, 170), "Describe the Moon. " * 120)])

@@ -179,6 +179,7 @@ def test_limits_are_settable():
             decoded(content, **limits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", SPECS)
 def test_extreme_shapes_get_an_answer(zoo, name):
     model = vlmc.load(zoo.artifact(name))

@@ -93,6 +93,7 @@ def test_templates_are_sandboxed(source):
         ChatTemplate(source, {}).render(messages=[])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("temperature", "top_k", "top_p", "penalty", "spread"),
     [(0.7, 20, 0.8, 1.5, 2), (1.3, 0, 0.6, 1.0, 0.3), (1.0, 5, 1.0, 1.0, 2), (0.5, 0, 1.0, 0.7, 2)],
@@ -120,6 +121,7 @@ def test_sampling_draws_from_transformers_distribution(temperature, top_k, top_p
     assert np.all(np.abs(counts - draws * expected) <= 5 * np.sqrt(draws * expected) + 2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("top_p", [0.2, 0.9])
 def test_a_nucleus_too_wide_to_sort_is_exact(top_p):
     logits = np.random.default_rng(0).normal(0, 0.7, 20_000).astype(np.float32)

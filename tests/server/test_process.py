@@ -11,6 +11,8 @@ from support.commands import VLMC, refusal
 from support.pictures import picture
 from support.servers import ENDLESS, Server, asks, eventually, serving
 
+pytestmark = pytest.mark.slow
+
 CHAT = "/v1/chat/completions"
 PLANTED = """if True:
     import time
