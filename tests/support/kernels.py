@@ -122,13 +122,15 @@ class Compiled:
 
         def stored(weight):
             layout = self.parameters[weight.name].layout
-            return jnp.asarray(
-                dequantized(weight.load(), layout.format) if layout else weight.load()
-            )
+            return dequantized(weight.load(), layout.format) if layout else weight.load()
 
-        with mock.patch.object(ops, "value", stored):
-            result = jax.jit(partial(function))(*(arguments or example))
-        return jax.tree.map(np.asarray, result)
+        inputs = arguments or example
+        with mock.patch.object(ops, "value", lambda weight: jnp.asarray(stored(weight))):
+            traced, shapes = jax.make_jaxpr(partial(function), return_shape=True)(*inputs)
+        # As arguments, since XLA takes seconds to fold large constants.
+        evaluate = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))
+        results = evaluate(traced.consts, *jax.tree.leaves(inputs))
+        return jax.tree.structure(shapes).unflatten(map(np.asarray, results))
 
 
 def extreme_groups():
