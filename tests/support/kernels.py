@@ -122,10 +122,11 @@ class Compiled:
 
         def stored(weight):
             layout = self.parameters[weight.name].layout
-            return dequantized(weight.load(), layout.format) if layout else weight.load()
+            values = weight.load()
+            return jnp.asarray(dequantized(values, layout.format) if layout else values)
 
         inputs = arguments or example
-        with mock.patch.object(ops, "value", lambda weight: jnp.asarray(stored(weight))):
+        with mock.patch.object(ops, "value", stored):
             traced, shapes = jax.make_jaxpr(partial(function), return_shape=True)(*inputs)
         # As arguments, since XLA takes seconds to fold large constants.
         evaluate = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr))
