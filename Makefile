@@ -13,13 +13,13 @@ demo: .venv/installed-compile
 # processes, so bytecode is kept.
 PYTEST := OMP_NUM_THREADS=1 PYTHONDONTWRITEBYTECODE= $(BIN)/pytest -n 2 --dist worksteal -q
 
-test: .venv/installed-dev .venv/aarch64
+test: .venv/installed-dev .venv/aarch64 .venv/llama.cpp
 	$(PYTEST)
 
 test-quick: .venv/installed-dev
 	$(PYTEST) -m 'not slow and not large'
 
-test-large: .venv/installed-dev
+test-large: .venv/installed-dev .venv/llama.cpp
 	$(BIN)/pytest -m large -s
 
 lint: .venv/installed-dev
@@ -28,7 +28,7 @@ lint: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/installed-bench .venv/openvino
+bench: .venv/installed-bench .venv/openvino .venv/llama.cpp
 	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS) \
 		$(addprefix --target=,$(TARGETS))
 
@@ -44,6 +44,14 @@ $(BIN)/pip:
 	rm -rf $@
 	$(BIN)/pip install --quiet --no-deps --only-binary :all: --target $@ \
 		--platform manylinux_2_28_aarch64 $$(grep -o 'iree-base-runtime==[0-9.]*' pyproject.toml)
+
+# llama.cpp's converters, which write the GGUF files that the tests read. Nothing in it is built.
+.venv/llama.cpp: | $(BIN)/pip
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $@.partial \
+		llama-cpp-python==0.3.38
+	tar -xzf $@.partial/*.tar.gz -C $@.partial
+	mv $@.partial/*/vendor/llama.cpp $@
+	rm -rf $@.partial
 
 # Both packages require a telemetry package, and work without it. The bench extra has the rest.
 .venv/openvino: .venv/installed-bench

@@ -53,16 +53,9 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush
 """
 
 
-def decoder_bytes(artifact):
-    weights = Artifact(artifact).map("weights.safetensors")
-    header = json.loads(bytes(weights[8 : 8 + int.from_bytes(weights[:8], "little")]))
-    parts = "language_model", "text_model", "lm_head"
-    return sum(t["shape"][0] for name, t in header.items() if any(part in name for part in parts))
-
-
 def step_bytes(artifact, context):
     """The weights and cache that one decode step of a model with a tied head reads."""
-    total, language = decoder_bytes(artifact), Artifact(artifact).manifest.language
+    total, language = models.decoder_bytes(artifact), Artifact(artifact).manifest.language
     for layer in language.layers:
         units = context / language.page_rows if layer.storage == "paged" else 1
         total += units * sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in layer.tensors)
@@ -155,7 +148,7 @@ def q4(table):
             kl.append((np.exp(expected) * (expected - log_softmax(np.vstack(rows)))).sum(1).mean())
     work = f"SmolVLM q4: mean KL over {len(expected)} tokens"
     table.row(work, f"{kl[0]:.3f}", f"Q4_0 {kl[1]:.3f}", kl[0] / kl[1], 1, True)
-    ours = decoder_bytes(artifact) / 1e6
+    ours = models.decoder_bytes(artifact) / 1e6
     theirs = (models.gguf("smolvlm") / "q4_0.gguf").stat().st_size / 1e6
     work = "SmolVLM q4: decoder size"
     table.row(work, f"{ours:.0f} MB", f"Q4_0 {theirs:.0f} MB", ours / theirs, 1.1, True)

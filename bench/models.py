@@ -1,11 +1,13 @@
 """The checkpoints and artifacts that the benchmark runs, built under .bench/ on first use."""
 
+import json
 from functools import cache, partial
 from pathlib import Path
 
 from support.checkpoints import write_checkpoint
 from support.real_sizes import REAL_SIZES
-from vlmc.artifact.hub import checkpoint_folder
+from vlmc_sources.locate import checkpoint_folder
+from vlmc.artifact.reader import Artifact
 from vlmc_compiler.pipeline import compile_model
 from vlmc_compiler.targets import host_target
 
@@ -36,6 +38,13 @@ def _compiled(name, quant, target):
     return compile_model(
         str(checkpoint(name)), output, quant, targets=[target], module_cache=HOME / "modules"
     )
+
+
+def decoder_bytes(artifact):
+    weights = Artifact(artifact).map("weights.safetensors")
+    header = json.loads(bytes(weights[8 : 8 + int.from_bytes(weights[:8], "little")]))
+    parts = "language_model", "text_model", "lm_head"
+    return sum(t["shape"][0] for name, t in header.items() if any(part in name for part in parts))
 
 
 def once(folder, build):

@@ -34,7 +34,7 @@ class Zoo:
         return path
 
     def checkpoint(self, name):
-        from vlmc.artifact.hub import checkpoint_folder
+        from vlmc_sources.locate import checkpoint_folder
 
         if name == "real":
             return checkpoint_folder(SMOLVLM)

@@ -49,7 +49,7 @@ def linear(
     residual: Array | None = None,
 ) -> Array:
     y = _normalize(x, norm) @ value(layer.matrix).T
-    y = _activate(y + value(layer.bias) if layer.bias else y, activation, layer.matrix.gated)
+    y = activate(y + value(layer.bias) if layer.bias else y, activation, layer.matrix.gated)
     return y if residual is None else y + residual
 
 
@@ -78,8 +78,9 @@ def segment_attention(
     visible = jnp.broadcast_to(at < live, (len(x), len(x)))
     if segments is not None:
         visible = (segments[:, :1] <= at) & (at < segments[:, 1:])
-    k, v = (jnp.broadcast_to(part, (len(x), *part.shape)) for part in (k, v))
-    return _attend(x, heads, q, k, v, visible)
+    k, v = (jnp.where(at[:, None, None] < live, part, 0) for part in (k, v))
+    mixed = jax.nn.dot_product_attention(q, k, v, mask=visible[None])
+    return _gated(x, heads, mixed.reshape(len(x), -1))
 
 
 @op
@@ -158,7 +159,7 @@ def experts(
 ) -> Array:
     """Mix each row's best-scoring experts. The last score gates the shared expert's output."""
     best, expert = jax.lax.top_k(scores[:, :-1], chosen)
-    hidden = _activate(jnp.einsum("rd,rcid->rci", x, value(up)[expert]), activation, up.gated)
+    hidden = activate(jnp.einsum("rd,rcid->rci", x, value(up)[expert]), activation, up.gated)
     routed = jnp.einsum("rc,rci,rcdi->rd", jax.nn.softmax(best), hidden, value(down)[expert])
     return residual + routed + jax.nn.sigmoid(scores[:, -1:]) * shared
 
@@ -172,7 +173,7 @@ def _normalize(x: Array, norm: Norm | None) -> Array:
     return x + value(norm.bias) if norm.bias else x
 
 
-def _activate(x: Array, activation: Activation | None, gated: bool) -> Array:
+def activate(x: Array, activation: Activation | None, gated: bool) -> Array:
     if activation is None:
         return x
     if gated:
@@ -200,5 +201,8 @@ def _attend(x: Array, heads: Heads, q: Array, k: Array, v: Array, visible: Array
     q = q.reshape(len(x), heads.kv_heads, -1, heads.head_dim) * heads.head_dim**-0.5
     scores = jnp.einsum("rhgd,rchd->rhgc", q, k)
     weights = jax.nn.softmax(scores, where=visible[:, None, None])
-    y = jnp.einsum("rhgc,rchd->rhgd", weights, v).reshape(len(x), -1)
+    return _gated(x, heads, jnp.einsum("rhgc,rchd->rhgd", weights, v).reshape(len(x), -1))
+
+
+def _gated(x: Array, heads: Heads, y: Array) -> Array:
     return y * jax.nn.sigmoid(x[:, -y.shape[1] :]) if heads.gated else y

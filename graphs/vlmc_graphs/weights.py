@@ -1,7 +1,7 @@
 """Weights as recipes: a shape that is known now, and values that are read only on demand."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -38,6 +38,15 @@ class Weight:
         )
 
 
+@dataclass(frozen=True)
+class Encoding:
+    """How the checkpoint stores a matrix, in the compiler's terms."""
+
+    format: Any
+    # If it is quantised: the levels and scales of some rows, numbered through all experts.
+    read: Callable[[Values], Any] | None = None
+
+
 @dataclass(frozen=True, eq=False)
 class Matrix(Weight):
     """[outputs, inputs] or [experts, outputs, inputs], which the compiler may quantise."""
@@ -45,6 +54,8 @@ class Matrix(Weight):
     gated: bool = False  # the first half of the outputs gates the second half
     role: Role = "projection"
     depth: int | None = None  # the decoder layer that it belongs to
+    encoding: Encoding | None = field(default=None, compare=False)
+    fused: tuple["Matrix", ...] = field(default=(), compare=False)  # what its rows come from
 
     @property
     def inputs(self) -> int:
@@ -53,6 +64,24 @@ class Matrix(Weight):
     @property
     def outputs(self) -> int:
         return self.shape[-2] // (2 if self.gated else 1)
+
+    def map(self, change: Callable[[Values], Values], *shape: int) -> Self:
+        return replace(super().map(change, *shape), encoding=None, fused=())
+
+    def take(self, rows: Values) -> Self:
+        """Some rows of one of the checkpoint's matrices, as it stores them."""
+        encoding = self.encoding
+        if encoding and (read := encoding.read):
+            encoding = replace(encoding, read=lambda wanted: read(rows[wanted]))
+        shape = (len(rows), self.inputs)
+        return replace(self, shape=shape, load=lambda: self.load()[rows], encoding=encoding)
+
+    def placed_parts(self) -> Iterator[tuple["Matrix", range]]:
+        """The checkpoint's matrices that this one is made of, each with the rows that it gives."""
+        start = 0
+        for part in self.fused or (self,):
+            yield part, range(start, start + part.shape[-2])
+            start += part.shape[-2]
 
 
 @dataclass(frozen=True)
@@ -74,17 +103,23 @@ class Norm:
 
 def fuse(parts: Sequence[Linear], role: Role, gated: bool = False) -> Linear:
     """One layer that computes the outputs of several, side by side."""
-
-    def joined(weights: Sequence[Weight]) -> tuple[str, tuple[int, ...], Callable[[], Values]]:
-        first = weights[0]
-        shape = (sum(weight.shape[0] for weight in weights), *first.shape[1:])
-        return f"{first.name}+", shape, lambda: join([weight.load() for weight in weights])
-
+    matrix = stack_rows([part.matrix for part in parts], role, gated)
     biases = [part.bias for part in parts if part.bias]
     assert len(biases) in (0, len(parts))
-    matrices = [part.matrix for part in parts]
-    matrix = Matrix(*joined(matrices), gated=gated, role=role, depth=matrices[0].depth)
-    return Linear(matrix, Weight(*joined(biases)) if biases else None)
+    if not biases:
+        return Linear(matrix)
+    bias = Weight(f"{biases[0].name}+", matrix.shape[:1], lambda: join([b.load() for b in biases]))
+    return Linear(matrix, bias)
+
+
+def stack_rows(parts: Sequence[Matrix], role: Role, gated: bool) -> Matrix:
+    first = parts[0]
+    shape = (*first.shape[:-2], sum(part.shape[-2] for part in parts), first.inputs)
+
+    def load() -> Values:
+        return join([part.load() for part in parts], axis=-2)
+
+    return Matrix(f"{first.name}+", shape, load, gated, role, first.depth, fused=tuple(parts))
 
 
 def join(parts: Sequence[Values], axis: int = 0) -> Values:

@@ -115,9 +115,7 @@ def test_no_input_overflows_a_sum(target, precision):
     A wrapped or saturated lane would be off by about the whole of its product.
     """
     bits, role, tower, _ = PRECISIONS[precision]
-    groups = extreme_groups()
-    if bits == 8:  # so that they are extreme after the rotation
-        groups = groups @ HADAMARD.T / 64
+    groups = extreme_groups() @ HADAMARD.T / 64  # so that they are extreme after the rotation
     layer = Linear(Matrix("weights", (64, 128), lambda: np.tile(groups, 2), role=role))
     sizes = np.float32([1e-25, 1e-3, 1, 32767, 65536, 1e30, 0])
     x = np.concatenate([np.tile(groups, 2) * size for size in sizes])
@@ -138,7 +136,9 @@ def test_byte_sums_are_exact(precision):
     random = Random()
     levels = random.rng.integers(-9, 10, (40, 3, 64)).astype(np.float32)
     levels[..., 0], levels[..., 16] = 127, 0  # this fixes the scale at 1
-    x = (levels @ HADAMARD.T if bits == 8 else levels).reshape(40, -1)
+    if bits < 8:  # each half of a group then has its own
+        levels[..., 32] = 127
+    x = (levels @ HADAMARD.T).reshape(40, -1)
     layer = random.linear(100, 192, role=role)
     case = (lambda x, count: ops.linear(x, count, layer), (x, live(40)))
     compiled = Compiled({"exact": case}, host_target(), bits, tower)

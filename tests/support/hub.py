@@ -18,8 +18,10 @@ class _Hub(BaseHTTPRequestHandler):
         if files is None:
             code = "GatedRepo" if name.endswith("gated") else "RepoNotFound"
             self._reply(b"{}", 401, {"X-Error-Code": code})
+        elif action[1:2] not in ([], ["main"], ["v1"], [_COMMIT]):
+            self._reply(b"{}", 404, {"X-Error-Code": "RevisionNotFound"})
         elif action[:1] == ["resolve"]:
-            content = files[action[2]].read_bytes()
+            content = files["/".join(action[2:])].read_bytes()
             self._reply(content, 200, {"ETag": _digest(content), "X-Repo-Commit": _COMMIT})
         elif action[:1] == ["tree"]:
             listing = [

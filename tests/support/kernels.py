@@ -21,6 +21,8 @@ from vlmc_compiler.codegen.iree import compile_cached
 from vlmc_compiler.codegen.linking import link
 from vlmc_compiler.targets import TARGETS, runnable_targets
 from vlmc_compiler.weights.file import write_weights
+from vlmc_compiler.weights.formats import FloatFormat, Int8Format
+from vlmc_compiler.weights.low_bits import round_rows
 from vlmc_compiler.weights.quantize import quantize
 from vlmc_compiler.weights.recipe import QuantRecipe
 from vlmc_compiler.weights.rotation import HADAMARD
@@ -28,7 +30,7 @@ from vlmc_graphs import ops
 from vlmc_graphs.lowering import lowered_by
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
 
-_QUANTS = {32: "f32", 8: "q8", 4: "q4"}
+_QUANTS = {32: "f32", 8: "q8", 6: "q6", 5: "q5", 4: "q4"}
 _NATIVE = runnable_targets()
 _NEEDS_QEMU = pytest.mark.skipif(not can_emulate(), reason="no qemu-aarch64 or Arm runtime")
 
@@ -86,9 +88,11 @@ class Compiled:
     With `takes_calls`, a function gets a `Calls` before its arguments, to dispatch kernels with.
     """
 
-    def __init__(self, cases, target, bits=32, tower=False, threads=2, takes_calls=False):
+    def __init__(
+        self, cases, target, bits=32, tower=False, threads=2, takes_calls=False, recipe=None
+    ):
         self.cases, calls, functions, self.results = cases, Calls(), {}, {}
-        recipe = QuantRecipe(_QUANTS[bits], is_tower=tower, small_matrix=0)
+        recipe = recipe or QuantRecipe(_QUANTS[bits], is_tower=tower, small_matrix=0)
         with lowered_by(target.lowering(recipe, calls)):
             for name, (function, arguments) in cases.items():
                 bound = partial(function, calls) if takes_calls else partial(function)
@@ -150,12 +154,15 @@ def extreme_groups():
 
 
 def dequantized(values, format):
-    if format.bits == 32:
+    if isinstance(format, FloatFormat) or not (format.rotated or isinstance(format, Int8Format)):
         return values
     inputs = values.shape[-1]
     padded = np.pad(values.reshape(-1, inputs), [(0, 0), (0, -inputs % 64)])
-    levels, scales = quantize(padded.reshape(-1, 64), format)
-    groups = levels * scales[:, None]
+    if isinstance(format, Int8Format):
+        levels, scales = quantize(padded.reshape(-1, 64), format)
+        groups = levels * scales[:, None]
+    else:
+        groups = round_rows(padded, format).values().reshape(-1, 64)
     groups = groups @ HADAMARD.T if format.rotated else groups
     return groups.reshape(padded.shape)[:, :inputs].reshape(values.shape)
 

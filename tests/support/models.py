@@ -13,7 +13,7 @@ def assert_same_model(a, b, tolerance=0.0):
         np.testing.assert_allclose(ours, theirs, rtol=0, atol=tolerance, err_msg=a.name)
     elif is_dataclass(a):
         assert type(a) is type(b)
-        for field in fields(a):
+        for field in (field for field in fields(a) if field.compare):
             assert_same_model(getattr(a, field.name), getattr(b, field.name), tolerance)
     elif isinstance(a, dict):
         assert_same_model([*a.items()], [*b.items()], tolerance)

@@ -30,17 +30,12 @@ class Expected:
 
 
 class Reference:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, weights: Mapping[str, torch.Tensor] | None = None) -> None:
+        """Without `weights`, those in the folder."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            self.model, loading = transformers.AutoModelForImageTextToText.from_pretrained(
-                folder,
-                dtype=torch.float32,
-                use_safetensors=True,
-                output_loading_info=True,
-                trust_remote_code=False,
-            )
+            self.model, loading = _load_model(folder, weights)
             self.processor = _load_processor(folder, PROCESSOR_MAPPING[type(self.model.config)])
         except Exception as error:  # it raises whatever its loaders do
             raise VlmcError(f"transformers cannot load {folder}: {first_line(error)}") from None
@@ -134,6 +129,23 @@ class Reference:
 def _positions(ids: torch.Tensor) -> Array:
     """From [1, rows], or [axes, 1, rows] whose last three axes are t, h and w."""
     return ids.reshape(-1, ids.shape[-1])[-3:].expand(3, -1).T.numpy()
+
+
+def _load_model(folder: Path, weights: Mapping[str, torch.Tensor] | None) -> Any:
+    automatic = transformers.AutoModelForImageTextToText
+    options = {"dtype": torch.float32, "output_loading_info": True}
+    if weights is None:
+        return automatic.from_pretrained(
+            folder, use_safetensors=True, trust_remote_code=False, **options
+        )
+    config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
+        None,
+        config=config,
+        state_dict=weights,
+        generation_config=transformers.GenerationConfig.from_pretrained(folder),
+        **options,
+    )
 
 
 def _load_processor(folder: Path, kind: Any) -> Any:

@@ -25,8 +25,12 @@ class Bars:
 BARS = {
     "f32": Bars(0.99999, 0.99999, 1e-3, 1e-3, 1e-6, 1e-4),
     "q8": Bars(0.998, 0.9, 0.06, 0.06, 0.01, 0.5),
-    "q4": Bars(0.998, 0.9, 0.06, 0.5, 0.4, 3.0),
+    "q6": Bars(0.998, 0.9, 0.06, 0.08, 0.015, 0.75),
+    "q5": Bars(0.998, 0.9, 0.06, 0.14, 0.03, 1.0),
+    "q4": Bars(0.998, 0.9, 0.06, 0.25, 0.08, 1.5),
 }
+# The reference has the same weights as these, so only activations are rounded, or nothing is.
+BARS |= {"kept": BARS["q8"], "float": BARS["f32"]}
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,6 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from vlmc.artifact.hub import checkpoint_folder
 from vlmc.artifact.manifest import NativeResolution, SingleTile
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
@@ -17,6 +16,7 @@ from vlmc.progress import Progress
 from vlmc.prompt.messages import Message, read_messages
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc_verify import probe, stages
+from vlmc_verify.original import Original
 from vlmc_verify.reference import Reference
 from vlmc_verify.report import Report
 from vlmc_verify.stages import Outcome
@@ -29,7 +29,7 @@ _IMAGE_QUESTION = "Describe what you see in detail."
 
 def verify(
     artifact: Artifact,
-    reference: str,
+    original: Original,
     images: Sequence[Mapping[str, Any]],
     budget: int | None,
     threads: int | None,
@@ -44,7 +44,7 @@ def verify(
     with progress.phase("Load both models"):
         engine = Engine(artifact, threads=threads)
         engine.prompts.from_chat(read_messages(cases["images"]), budget)  # bad images fail early
-        loaded = Reference(checkpoint_folder(reference))
+        loaded = original.load()
     outcomes = {}
     for name, messages in cases.items():
         with progress.phase(f"Compare on {name}"):

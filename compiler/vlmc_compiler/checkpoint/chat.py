@@ -6,7 +6,7 @@ from pathlib import Path
 from vlmc.artifact.manifest import SamplingDefaults, Text
 from vlmc.errors import VlmcError
 from vlmc.prompt.template import ChatTemplate
-from vlmc_compiler.checkpoint.hf import read_config, read_text
+from vlmc_compiler.checkpoint.files import read_config, read_text
 from vlmc_compiler.checkpoint.tokenizer import read_tokenizer
 from vlmc_graphs.readers.config import Config
 from vlmc_graphs.readers.source import Source

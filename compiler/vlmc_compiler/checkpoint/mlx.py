@@ -1,20 +1,23 @@
-"""Presents a checkpoint saved by MLX with the names, layouts and float values of transformers."""
+"""Presents a checkpoint saved by MLX with the names and layouts of transformers."""
 
 import re
-from collections.abc import Callable
-from typing import NamedTuple
+from functools import lru_cache
 
 import numpy as np
 
 from vlmc.errors import VlmcError
+from vlmc_compiler.checkpoint.shards import Shards
+from vlmc_compiler.checkpoint.stored import Stored
+from vlmc_compiler.weights.blocks import Blocks
+from vlmc_compiler.weights.formats import GROUP, HALF, BlockFormat
 from vlmc_graphs.readers.config import Config
-from vlmc_graphs.weights import Values, join
+from vlmc_graphs.weights import Values
 
 _QWEN_NAMES = {
     r"^vision_tower\.": "model.visual.",
     r"^language_model\.model\.": "model.language_model.",
     r"^language_model\.lm_head\.": "lm_head.",
-    r"\.switch_mlp\.down_proj\.weight$": ".experts.down_proj",
+    r"\.switch_mlp\.(\w+)\.weight$": r".experts.\1",
 }
 _SMOLVLM_NAMES = {
     r"^language_model\.lm_head\.": "lm_head.",
@@ -38,12 +41,6 @@ _CONVOLUTIONS = ("patch_embedding.weight", "patch_embed.proj.weight", "conv1d.we
 _OFFSET_NORMS = re.compile(r"language_model\.(norm|.*(layernorm|[qk]_norm))\.weight")
 
 
-class Stored(NamedTuple):
-    shape: tuple[int, ...]
-    dtype: str
-    load: Callable[[], Values]
-
-
 def quantization(config: Config) -> Config | None:
     """MLX's settings, which the nested config inherits from its wrapper. Other schemes fail."""
     found = None
@@ -55,11 +52,14 @@ def quantization(config: Config) -> Config | None:
                 if scheme != "affine" or not found.has("group_size"):
                     name = "an unnamed scheme" if scheme == "affine" else scheme
                     raise _refusal(f"the checkpoint is quantised with {name}")
+                for special in (k for k, v in found.values.items() if isinstance(v, dict)):
+                    _scheme(found, special)
+                _scheme(found, None)
     return found
 
 
-def from_mlx(tensors: dict[str, Stored], config: Config) -> dict[str, Stored]:
-    settings, kind = quantization(config), config.text("model_type")
+def from_mlx(shards: Shards, config: Config) -> dict[str, Stored]:
+    settings, kind, tensors = quantization(config), config.text("model_type"), shards.tensors
     names = next((names for start, names in _NAMES.items() if kind.startswith(start)), {})
     result = {}
     for name, tensor in tensors.items():
@@ -67,7 +67,9 @@ def from_mlx(tensors: dict[str, Stored], config: Config) -> dict[str, Stored]:
         if part in ("scales", "biases") and f"{stem}.weight" in tensors:
             continue
         if part == "weight" and f"{stem}.scales" in tensors:
-            tensor = _dequantized(tensors, stem, settings)
+            tensor = _quantized(shards, stem, settings)
+        else:
+            shards.require_floats([name])
         for pattern, replacement in names.items():
             name = re.sub(pattern, replacement, name)
         if name.endswith(_CONVOLUTIONS) and tensor.shape[-1] in (1, 3):
@@ -75,64 +77,69 @@ def from_mlx(tensors: dict[str, Stored], config: Config) -> dict[str, Stored]:
         if kind.startswith("qwen3_5") and _OFFSET_NORMS.search(name):
             tensor = _less_one(tensor)  # MLX stores the 1 + w that the model scales by
         result[name] = tensor
-    _fuse_experts(result)
     if names is _PADDLE_NAMES:
         _split_projections(result)
     return result
 
 
-def _dequantized(tensors: dict[str, Stored], stem: str, settings: Config | None) -> Stored:
-    if settings is None:
-        raise VlmcError(f"tensor {stem} is quantised, and config.json does not say how")
-    if isinstance(settings.values.get(stem), dict):
+def _scheme(settings: Config, stem: str | None) -> tuple[int, int]:
+    """The bits and the group size of this tensor, or else of the checkpoint."""
+    if stem and isinstance(settings.values.get(stem), dict):
         settings = settings.section(stem).with_defaults(**settings.values)
     bits, group = settings.size("bits"), settings.size("group_size")
     mode = settings.text("mode", "affine")
-    if mode != "affine" or bits not in (4, 8) or f"{stem}.biases" not in tensors:
-        raise _refusal(f"tensor {stem} is quantised with MLX's {bits}-bit {mode} scheme")
-    words, scales, biases = (tensors[f"{stem}.{part}"] for part in ("weight", "scales", "biases"))
+    if mode != "affine" or bits not in (4, 8) or (group != HALF and group % GROUP):
+        what = f"tensor {stem}" if stem else "the checkpoint"
+        raise _refusal(f"{what} is quantised with MLX's {bits}-bit {mode} scheme in {group}s")
+    return bits, group
+
+
+def _quantized(shards: Shards, stem: str, settings: Config | None) -> Stored:
+    if settings is None or f"{stem}.biases" not in shards.tensors:
+        raise VlmcError(f"tensor {stem} is quantised, and config.json does not say how")
+    bits, group = _scheme(settings, stem)
+    parts = tuple(shards.tensors[f"{stem}.{part}"] for part in ("weight", "scales", "biases"))
+    words, scales, biases = parts
     shape = (*scales.shape[:-1], scales.shape[-1] * group)
     packed = (*shape[:-1], shape[-1] * bits // 32)
-    if (words.dtype, words.shape, biases.shape) != ("U32", packed, scales.shape):
+    if (shards.dtypes[f"{stem}.weight"], words.shape, biases.shape) != ("U32", packed, scales.shape):
         raise VlmcError(f"tensor {stem} does not hold {bits}-bit values in groups of {group}")
+    format = BlockFormat(bits, min(group, GROUP), has_minimum=True)
 
-    def load() -> Values:
-        levels = words.load().view(np.uint8)
+    def levels(rows: Values | slice) -> Blocks:
+        words, *factors = (part[rows] for part in _rows_of(parts))
+        levels = words.view(np.uint8)
         if bits == 4:
             levels = np.stack([levels & 15, levels >> 4], axis=-1)
-        values = levels.reshape(*scales.shape, group).astype(np.float32)
-        values *= scales.load().astype(np.float32)[..., None]
-        values += biases.load().astype(np.float32)[..., None]
-        return values.reshape(shape)
+        factors = [f.astype(np.float32).repeat(group // format.block, axis=1) for f in factors]
+        return Blocks(format, levels.reshape(len(words), -1, format.block), *factors)
 
-    return Stored(shape, "F32", load)
+    return Stored(shape, lambda: levels(slice(None)).values().reshape(shape), format, levels)
+
+
+@lru_cache(maxsize=4)  # a fused matrix is packed from up to four tensors in turn
+def _rows_of(parts: tuple[Stored, ...]) -> list[Values]:
+    return [part.load().reshape(-1, part.shape[-1]) for part in parts]
 
 
 def _channels_first(tensor: Stored) -> Stored:
     outputs, *window, channels = tensor.shape
-    shape = (outputs, channels, *window)
-    return Stored(shape, tensor.dtype, lambda: np.moveaxis(tensor.load(), -1, 1))
+    return Stored((outputs, channels, *window), lambda: np.moveaxis(tensor.load(), -1, 1))
 
 
 def _less_one(tensor: Stored) -> Stored:
-    return tensor._replace(load=lambda: tensor.load().astype(np.float32) - 1)
-
-
-def _fuse_experts(tensors: dict[str, Stored]) -> None:
-    def fused(gate: Stored, up: Stored) -> Stored:
-        shape = (gate.shape[0], gate.shape[1] + up.shape[1], *gate.shape[2:])
-        return Stored(shape, gate.dtype, lambda: join([gate.load(), up.load()], axis=1))
-
-    for name in list(tensors):
-        stem = name.removesuffix("switch_mlp.gate_proj.weight")
-        if stem != name and (other := f"{stem}switch_mlp.up_proj.weight") in tensors:
-            tensors[f"{stem}experts.gate_up_proj"] = fused(tensors.pop(name), tensors.pop(other))
+    return Stored(tensor.shape, lambda: tensor.load().astype(np.float32) - 1)
 
 
 def _split_projections(tensors: dict[str, Stored]) -> None:
     def third(tensor: Stored, which: int) -> Stored:
-        shape = (tensor.shape[0] // 3, *tensor.shape[1:])
-        return Stored(shape, tensor.dtype, lambda: np.split(tensor.load(), 3)[which])
+        count, levels = tensor.shape[0] // 3, tensor.levels
+        return Stored(
+            (count, *tensor.shape[1:]),
+            lambda: np.split(tensor.load(), 3)[which],
+            tensor.format,
+            levels and (lambda rows: levels(which * count + rows)),
+        )
 
     for name in [name for name in tensors if ".self_attn.qkv." in name]:
         tensor = tensors.pop(name)

@@ -5,13 +5,10 @@ from pathlib import Path
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
 
 from vlmc.errors import VlmcError, first_line
-from vlmc_compiler.checkpoint.hf import read_config, read_text
+from vlmc_compiler.checkpoint.files import read_config, read_text
 from vlmc_graphs.readers.config import Config
+from vlmc_sources.gguf.tokenizer import QWEN_WORDS
 
-_QWEN_WORDS = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
 _BYTE_LEVEL = ("Qwen2Tokenizer", "Qwen2TokenizerFast", "GPT2Tokenizer", "GPT2TokenizerFast")
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -42,7 +39,7 @@ def _from_parts(folder: Path, settings: Config) -> Tokenizer:
     is_qwen = kind.startswith("Qwen")
     steps = [pre_tokenizers.ByteLevel(settings.flag("add_prefix_space"), use_regex=not is_qwen)]
     if is_qwen:
-        words = Regex(settings.text("pretokenize_regex", _QWEN_WORDS))
+        words = Regex(settings.text("pretokenize_regex", QWEN_WORDS))
         steps.insert(0, pre_tokenizers.Split(words, "isolated"))
         tokenizer.normalizer = normalizers.NFC()
     tokenizer.pre_tokenizer, tokenizer.decoder = (

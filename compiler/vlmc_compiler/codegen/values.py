@@ -173,7 +173,7 @@ class Value:
         text = f"vector.shuffle {self}, {other} {list(lanes)} : {self.type}, {other.type}"
         return self.define(text, Type(self.type.element, len(lanes)))
 
-    def lane(self, lane: int) -> Value:
+    def lane(self, lane: Index) -> Value:
         element = self.type.element
         text = f"vector.extract {self}[{lane}] : {element} from {self.type}"
         return self.define(text, Type(element))

@@ -49,7 +49,8 @@ class CpuLowering:
         return self.calls.load(Parameter(weight))
 
     def embed(self, tokens: Array, live: Array, table: Matrix) -> Array:
-        kernel, y = Embed(self.recipe.layout(table)), result("f32", len(tokens), table.inputs)
+        kernel = Embed(self.isa, self.recipe.layout(table))
+        y = result("f32", len(tokens), table.inputs)
         return self._run(kernel, live=live, tokens=tokens, table=self._packed(table), y=y)
 
     def normalize(self, x: Array, live: Array, norm: Norm) -> Array:

@@ -3,9 +3,18 @@
 from dataclasses import dataclass
 from typing import Literal
 
-from vlmc_compiler.codegen.values import LANES
+from vlmc_compiler.codegen.values import LANES, Index
 from vlmc_compiler.cpu.isa.base import Isa
-from vlmc_compiler.weights.formats import F32, GROUP, QUADS, MatrixFormat, MatrixLayout, ceil_div
+from vlmc_compiler.weights.formats import (
+    GROUP,
+    HALF,
+    QUADS,
+    BlockFormat,
+    FloatFormat,
+    LaneBound,
+    ceil_div,
+)
+from vlmc_compiler.weights.layout import MatrixLayout
 
 # "bytes" has 8 bits, and so has "narrow", with scales that also keep sums within 16-bit lanes.
 # The 16-bit forms come in two halves: "planes" has the high bytes and then the low bytes, and
@@ -23,7 +32,9 @@ class RowLayout:
 
     width: int
     form: Form = "floats"
-    weights: MatrixFormat = F32  # of the matrix that the row will meet
+    # These follow the matrix that the row will meet.
+    rotated: bool = False
+    lanes: LaneBound | None = None
     weight_zero: int = 0
 
     @property
@@ -45,8 +56,8 @@ class RowLayout:
     @property
     def span_quads(self) -> int:
         """The quads that are summed before the sum is widened."""
-        if self.form == "narrow" and self.weights.lanes:
-            return self.weights.lanes.products // 2
+        if self.form == "narrow" and self.lanes:
+            return self.lanes.products // 2
         return QUADS
 
     @property
@@ -65,16 +76,46 @@ class RowLayout:
         return (ceil_div(self.headers_at + self.groups * self.header_words, LANES) | 1) * LANES
 
 
+@dataclass(frozen=True)
+class BlockRowLayout(RowLayout):
+    """For any block format: levels in their own order, with a scale for each half of a group.
+
+    Under "pairs" a quad is two words, with its inputs 0 and 2 and then 1 and 3. A half's part of
+    the header has its scale, and the sums of its first 16 levels, its last 16 and all 32. Each
+    sum stands twice: negated, as a dot product holds it, and as a float.
+    """
+
+    @property
+    def top_level(self) -> float:
+        return 127.0 if self.bits == 8 else 127.0 * 256
+
+    @property
+    def quad_words(self) -> int:
+        return self.bits // 8
+
+    @property
+    def header_words(self) -> int:
+        return 14
+
+    def scale_at(self, half: Index) -> Index:
+        return half * (self.header_words // 2)
+
+    def sums_at(self, half: Index, start: Index, size: int) -> Index:
+        """Of the `size` levels from `start` on in that half."""
+        return self.scale_at(half) + 1 + (4 if size == HALF else start // 16 * 2)
+
+
 def rows_for(matrix: MatrixLayout, isa: Isa) -> RowLayout:
     """The layout that this instruction set multiplies with the matrix most cheaply."""
     format = matrix.format
-    if format.bits == 32:
+    if isinstance(format, FloatFormat):
         return RowLayout(matrix.inputs)
-    form: Form
-    if isa.byte_dot in ("unsigned", "signed"):
-        form = "bytes" if format.lanes else "planes"
-    else:
-        form = "narrow" if format.lanes and isa.byte_dot == "narrow" else "pairs"
-    # A signed dot product reads 8-bit weights with their offset already removed.
-    zero = 0 if isa.byte_dot == "signed" and format.bits == 8 else format.zero
-    return RowLayout(matrix.inputs, form, format, zero)
+    bytes_form: Form = "narrow" if isa.byte_dot == "narrow" else "bytes"
+    if isinstance(format, BlockFormat):
+        takes_bytes = isa.byte_dot and not matrix.wide_rows
+        return BlockRowLayout(matrix.inputs, bytes_form if takes_bytes else "pairs", format.rotated)
+    wide_form: Form = "planes" if isa.byte_dot in ("unsigned", "signed") else "pairs"
+    form = bytes_form if format.lanes and isa.byte_dot else wide_form
+    # A signed dot product reads the weights with their offset already removed.
+    zero = 0 if isa.byte_dot == "signed" else format.zero
+    return RowLayout(matrix.inputs, form, format.rotated, format.lanes, zero)

@@ -24,10 +24,13 @@ from vlmc_graphs.weights import Linear, Matrix, Role
 _ROWS, _WIDTH, _HEADS = 75, 200, Heads(2, 2, 72)
 _ROLES: tuple[Role, ...] = ("head", "mlp_up")  # one takes 16-bit activations, and one 8-bit
 # Several times what rounding the weights explains, and a fraction of what a wrong kernel gives.
-_TOLERANCES = {"f32": 1e-4, "q8": 0.05, "q4": 0.4}
+_TOLERANCES = {"f32": 1e-4, "q8": 0.05, "q6": 0.1, "q5": 0.2, "q4": 0.4}
+# What has the same kernels as the builds that take their formats from a checkpoint.
+_STAND_INS: dict[Quant, Quant] = {"kept": "q5", "float": "f32"}
 
 
 def self_test(target: CpuTarget, quant: Quant) -> None:
+    quant = _STAND_INS.get(quant, quant)
     random = np.random.default_rng(0)
     weights = random.normal(0, _WIDTH**-0.5, (6 * _HEADS.head_dim, _WIDTH)).astype(np.float32)
     rows = random.standard_normal((_ROWS, _WIDTH), np.float32)

@@ -1,20 +1,43 @@
-"""The formats that a matrix can have, and how each lies in the weights file."""
+"""The formats that a matrix can have. Each says how a panel, TILE of its outputs, is stored."""
 
+from collections.abc import Collection
 from dataclasses import dataclass
 from math import sqrt
+from typing import ClassVar, Literal
 
-GROUP = 64  # inputs that share a scale
+GROUP = 64  # inputs that are stored, rotated and quantised together
 QUADS = GROUP // 4
 # Outputs that lie together. A product quantises each tile of its result as one group of the next
 # product's inputs, so the two sizes must be equal.
 TILE = GROUP
 STRIP = 16  # outputs whose levels are read as one vector
 SCALE_WORDS = TILE // 2
+HALF = GROUP // 2
+HALF_QUADS = QUADS // 2
 _INT16_MAX = 32767
 
 
 def ceil_div(count: int, size: int) -> int:
     return -(-count // size)
+
+
+@dataclass(frozen=True)
+class FloatFormat:
+    """A panel is [input][TILE]."""
+
+    name: Literal["f32", "f16", "bf16"]
+    rotated: ClassVar[bool] = False
+
+    @property
+    def bits(self) -> int:
+        return 32 if self.name == "f32" else 16
+
+    def panel_words(self, inputs: int) -> int:
+        return inputs * TILE * self.bits // 32
+
+    @property
+    def group_words(self) -> int:
+        return self.panel_words(GROUP)
 
 
 @dataclass(frozen=True)
@@ -38,75 +61,104 @@ class LaneBound:
 
 
 @dataclass(frozen=True)
-class MatrixFormat:
+class Int8Format:
+    """For each group a panel has TILE bf16 scales, and then [strip][quad][STRIP][4] levels.
+
+    Quad j holds inputs j, j + 16, j + 32 and j + 48, so that four vectors of activations pack
+    into quads with no shuffle.
+    """
+
     name: str
-    bits: int
     rotated: bool = False  # each group of inputs is multiplied by `rotation.HADAMARD`
     lanes: LaneBound | None = None  # without one, it takes 16-bit activations
+    bits: ClassVar[int] = 8
+    zero: ClassVar[int] = 128  # the stored level that stands for 0
+    group_words: ClassVar[int] = SCALE_WORDS + QUADS * TILE
 
-    @property
-    def zero(self) -> int:
-        """The stored level that stands for 0."""
-        return 1 << (self.bits - 1)
-
-
-F32 = MatrixFormat("f32", 32)
-INT8_PLAIN = MatrixFormat("int8", 8)
-INT8 = MatrixFormat("int8-rotated", 8, rotated=True)
-INT8_SUM8 = MatrixFormat("int8-rotated-sum8", 8, rotated=True, lanes=LaneBound(8, 216))
-INT8_SUM32 = MatrixFormat("int8-rotated-sum32", 8, rotated=True, lanes=LaneBound(32, 184))
-# No 32 levels of 4 bits are longer than 8 * sqrt(32), so this bound restricts neither operand.
-INT4 = MatrixFormat("int4", 4, lanes=LaneBound(32, 45.26))
+    def panel_words(self, inputs: int) -> int:
+        return ceil_div(inputs, GROUP) * self.group_words
 
 
 @dataclass(frozen=True)
-class MatrixLayout:
-    """[expert][tile of outputs][gate, up], each a panel that is read front to back.
+class BlockFormat:
+    """Levels of 4 to 8 bits, with an f16 scale for each block of 16, 32 or 64 inputs.
 
-    An f32 panel is [input][TILE]. An 8-bit panel is, for each group of inputs, TILE bf16 scales
-    and then [strip][quad][STRIP][4] unsigned bytes. Quad j holds inputs j, j + 16, j + 32 and
-    j + 48, so that four vectors of activations pack into quads with no shuffle. A 4-bit panel is
-    alike, with the second half of the quads in the high nibbles of the first. Outputs and groups
-    are padded with zeros.
+    A weight is scale * (level - zero). With a minimum it is scale * level + minimum, and with a
+    table scale * table[level].
+
+    For each group a panel has [block][TILE] scales, the minimums likewise, and then the levels as
+    [half of the group][strip][bit][STRIP] words. Quad j holds inputs 4j to 4j + 3, one in each
+    byte. The words are those of each of the `planes` in turn, and a byte of a plane is filled
+    with consecutive quads from its low bits up.
     """
 
-    outputs: int
-    inputs: int
-    format: MatrixFormat
-    gated: bool = False
+    bits: int
+    block: int
+    has_minimum: bool = False
+    table: tuple[int, ...] = ()  # a signed byte for each level of 4 bits
+    rotated: bool = False
 
     @property
-    def bits(self) -> int:
-        return self.format.bits
+    def name(self) -> str:
+        traits = {"minimum": self.has_minimum, "table": self.table, "rotated": self.rotated}
+        return "-".join([f"int{self.bits}", f"block{self.block}", *filter(traits.get, traits)])
 
     @property
-    def parts(self) -> int:
-        return 2 if self.gated else 1
+    def value_bits(self) -> int:
+        """Of a level once it has been looked up."""
+        return 8 if self.table else self.bits
 
     @property
-    def tiles(self) -> int:
-        return ceil_div(self.outputs, TILE)
+    def zero(self) -> int:
+        return 1 << (self.value_bits - 1)
 
     @property
-    def groups(self) -> int:
-        return ceil_div(self.inputs, GROUP)
+    def planes(self) -> list[tuple[int, int]]:
+        """The (lowest bit, width) of the parts that a level is cut into. Each divides a byte."""
+        widths = [width for width in (8, 4, 2, 1) if self.bits & width]
+        return [(sum(widths[:number]), width) for number, width in enumerate(widths)]
 
     @property
-    def element(self) -> str:
-        return "f32" if self.bits == 32 else "i32"
+    def minimums_at(self) -> int:
+        return GROUP // self.block * SCALE_WORDS
 
     @property
-    def stored_quads(self) -> int:
-        return QUADS * self.bits // 8
+    def levels_at(self) -> int:
+        return self.minimums_at * (2 if self.has_minimum else 1)
+
+    @property
+    def half_words(self) -> int:
+        return self.bits * TILE
 
     @property
     def group_words(self) -> int:
-        return SCALE_WORDS + self.stored_quads * TILE
+        return self.levels_at + 2 * self.half_words
 
-    @property
-    def panel_words(self) -> int:
-        return self.inputs * TILE if self.bits == 32 else self.groups * self.group_words
+    def panel_words(self, inputs: int) -> int:
+        return ceil_div(inputs, GROUP) * self.group_words
 
-    @property
-    def words(self) -> int:
-        return self.tiles * self.parts * self.panel_words
+
+MatrixFormat = FloatFormat | Int8Format | BlockFormat
+
+F32, F16, BF16 = FloatFormat("f32"), FloatFormat("f16"), FloatFormat("bf16")
+INT8_PLAIN = Int8Format("int8")
+INT8 = Int8Format("int8-rotated", rotated=True)
+INT8_SUM8 = Int8Format("int8-rotated-sum8", rotated=True, lanes=LaneBound(8, 216))
+INT8_SUM32 = Int8Format("int8-rotated-sum32", rotated=True, lanes=LaneBound(32, 184))
+WIDENED = BlockFormat(8, 32)  # for values that stand among kept levels and have none of their own
+
+
+def low_bit_format(bits: int) -> BlockFormat:
+    """What vlmc itself rounds to below 8 bits."""
+    return BlockFormat(bits, GROUP, rotated=True)
+
+
+def covering_format(formats: Collection[BlockFormat]) -> BlockFormat:
+    """The smallest format that holds the levels of all of these exactly."""
+    if len(set(formats)) == 1:
+        return next(iter(formats))
+    return BlockFormat(
+        max(format.value_bits for format in formats),
+        min(format.block for format in formats),
+        any(format.has_minimum for format in formats),
+    )

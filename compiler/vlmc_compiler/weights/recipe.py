@@ -1,21 +1,28 @@
-"""Chooses each matrix's format from its role and depth."""
+"""Chooses each matrix's formats from its role, its depth and how the checkpoint stores it."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from vlmc_compiler.weights.formats import (
     F32,
-    INT4,
     INT8,
     INT8_PLAIN,
     INT8_SUM8,
     INT8_SUM32,
+    TILE,
+    WIDENED,
+    BlockFormat,
     MatrixFormat,
-    MatrixLayout,
+    covering_format,
+    low_bit_format,
 )
+from vlmc_compiler.weights.layout import MatrixLayout
 from vlmc_graphs.weights import Matrix
 
-Quant = Literal["q8", "q4", "f32"]
+# "kept" keeps the levels of a quantised checkpoint, and "float" the types of an unquantised one.
+Quant = Literal["q8", "q6", "q5", "q4", "f32", "kept", "float"]
+LOW_BITS = {"q6": 6, "q5": 5, "q4": 4}
 
 
 @dataclass(frozen=True)
@@ -25,26 +32,47 @@ class QuantRecipe:
     is_tower: bool = False
     # A matrix with fewer weights takes next to no time, and a model that narrow magnifies rounding.
     small_matrix: int = 1 << 17
+    bits: Mapping[str, int] = field(default_factory=dict)  # what calibration gave each matrix
 
     @property
     def is_quantized(self) -> bool:
-        return self.quant != "f32"
+        return self.quant not in ("f32", "float")
 
     def for_tower(self) -> "QuantRecipe":
         return replace(self, is_tower=True)
 
     def layout(self, matrix: Matrix) -> MatrixLayout:
-        return MatrixLayout(matrix.outputs, matrix.inputs, self.format(matrix), matrix.gated)
+        firsts = range(0, matrix.outputs, TILE)
+        parts = (0, matrix.outputs) if matrix.gated else (0,)
+        tiles: list[tuple[MatrixFormat, ...]]
+        if format := self._whole_format(matrix):
+            tiles = [(format,) * len(parts)] * len(firsts)
+        else:
+            outputs = [range(first, min(first + TILE, matrix.outputs)) for first in firsts]
+            tiles = [tuple(_kept_format(matrix, part, o) for part in parts) for o in outputs]
+        return MatrixLayout.of_tiles(matrix.outputs, matrix.inputs, tiles, self._is_small(matrix))
 
-    def format(self, matrix: Matrix) -> MatrixFormat:
+    def _whole_format(self, matrix: Matrix) -> MatrixFormat | None:
+        """None if the checkpoint's levels are kept, whose formats go tile by tile."""
         # A rounding error in a router's score picks another expert.
         if self.quant == "f32" or matrix.role == "router":
             return F32
-        # A tower is bound by arithmetic and not by memory, so 4 bits would gain it nothing.
-        keeps_eight_bits = self.is_tower or matrix.role in ("head", "projection")
-        if self.quant == "q4" and not keeps_eight_bits and not self._is_sensitive(matrix):
-            return INT4
-        if matrix.outputs * matrix.inputs < self.small_matrix:
+        if self.quant in ("kept", "float"):
+            stored = {_stored_format(part) for part, _ in matrix.placed_parts()}
+            if any(isinstance(format, BlockFormat) for format in stored):
+                return None
+            # An unquantised tower would take most of a quantised model's time.
+            if not (self.is_quantized and self.is_tower):
+                return stored.pop() if len(stored) == 1 else F32
+        # A tower is bound by arithmetic and not by memory, so fewer bits would gain it nothing.
+        if self.quant in LOW_BITS and not self.is_tower:
+            bits = self.bits.get(matrix.name, LOW_BITS[self.quant])
+            if bits < 8:
+                return low_bit_format(bits)
+        return self._int8_format(matrix)
+
+    def _int8_format(self, matrix: Matrix) -> MatrixFormat:
+        if self._is_small(matrix):
             return INT8_PLAIN
         # These take little of a prompt's arithmetic, so they keep 16-bit activations.
         if matrix.role in ("head", "projection", "embedding"):
@@ -55,10 +83,19 @@ class QuantRecipe:
         is_last_mlp = matrix.role in ("mlp_up", "mlp_down") and matrix.depth == self.layers - 1
         return INT8 if is_last_mlp else INT8_SUM8
 
-    def _is_sensitive(self, matrix: Matrix) -> bool:
-        if matrix.role == "mlp_down" and matrix.depth is not None:
-            # The first and last tenth of the layers write and erase the residual stream's
-            # largest values.
-            layers_from_an_end = min(matrix.depth, self.layers - 1 - matrix.depth)
-            return layers_from_an_end < self.layers // 10
-        return matrix.role == "mixer_in"
+    def _is_small(self, matrix: Matrix) -> bool:
+        return matrix.outputs * matrix.inputs < self.small_matrix
+
+
+def _stored_format(matrix: Matrix) -> MatrixFormat:
+    return matrix.encoding.format if matrix.encoding else F32
+
+
+def _kept_format(matrix: Matrix, first_row: int, outputs: range) -> BlockFormat:
+    start, stop = first_row + outputs.start, first_row + outputs.stop
+    stored = [
+        _stored_format(part)
+        for part, rows in matrix.placed_parts()
+        if rows.start < stop and start < rows.stop
+    ]
+    return covering_format([f if isinstance(f, BlockFormat) else WIDENED for f in stored])

@@ -12,7 +12,7 @@ from vlmc_graphs.readers.common import activation, gated_mlp
 from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.readers.text import TextReader
-from vlmc_graphs.weights import Linear, Matrix, Norm, Values, Weight, fuse, join
+from vlmc_graphs.weights import Linear, Matrix, Norm, Values, Weight, fuse, join, stack_rows
 
 _TEXT_DEFAULTS = {"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}
 
@@ -53,15 +53,9 @@ class _Hybrid(TextReader):
     def projections(self, tensors: Tensors, heads: Heads) -> list[Linear]:
         """q_proj holds each head's query and then its gate."""
         both, keys, values = super().projections(tensors, heads)
-        shape = (heads.q_heads * heads.head_dim, self.width)
-
-        def half(which: int) -> Linear:
-            split = (heads.q_heads, 2, heads.head_dim, self.width)
-            return Linear(
-                both.matrix.map(lambda w: w.reshape(split)[:, which].reshape(shape), *shape)
-            )
-
-        return [half(0), keys, values, half(1)]
+        rows = np.arange(both.matrix.outputs).reshape(heads.q_heads, 2, heads.head_dim)
+        queries, gates = (Linear(both.matrix.take(rows[:, half].ravel())) for half in (0, 1))
+        return [queries, keys, values, gates]
 
     def _delta_net(self, tensors: Tensors, norm: Norm) -> DeltaNet:
         text, width = self.text, self.width
@@ -104,6 +98,10 @@ class _HybridExperts(_Hybrid):
         if experts.has("0.gate_proj.weight"):
             up = _stack(experts, count, ("gate_proj", "up_proj"), inner, width)
             down = _stack(experts, count, ("down_proj",), width, inner)
+        elif experts.has("gate_proj"):  # as MLX and GGUF files have them
+            halves = [experts.matrix(f"{half}_proj", count, inner, width) for half in ("gate", "up")]
+            up = stack_rows(halves, "expert_up", gated=True)
+            down = experts.matrix("down_proj", count, width, inner)
         else:
             up = experts.matrix("gate_up_proj", count, 2 * inner, width)
             down = experts.matrix("down_proj", count, width, inner)

@@ -17,6 +17,9 @@ _VISION_DEFAULTS = {
     "patch_size": 16,
     "num_position_embeddings": 2304,
 }
+# Some trainers save the decoder's prefix three times, or the tower beneath it.
+_BODIES = ("model" + ".language_model" * 3, "model.language_model", "language_model.model")
+_TOWERS = ("model.visual", "visual", "model.language_model.visual")
 
 
 def read(source: Source) -> VisionLanguageModel:
@@ -34,12 +37,12 @@ def assemble(
     source: Source, text: TextReader, deepstack: list[int], image_token: int
 ) -> VisionLanguageModel:
     tensors = source.tensors
-    body = tensors.under("model.language_model", "language_model.model")
+    body = tensors.under(*_BODIES)
     decoder = text.decoder(source, body, tensors.under("lm_head", "language_model.lm_head"))
 
     vision = source.config.section("vision_config").with_defaults(**_VISION_DEFAULTS)
     width, inner = vision.size("hidden_size"), vision.size("intermediate_size")
-    reader = QwenTowerReader(vision, tensors.under("model.visual", "visual"), width)
+    reader = QwenTowerReader(vision, tensors.under(*_TOWERS), width)
     act = activation(vision, "gelu_pytorch_tanh")
     blocks = []
     for layer in reader.layers():

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
 from vlmc_graphs.readers.config import ModelError
-from vlmc_graphs.weights import Linear, Matrix, Norm, Role, Values, Weight
+from vlmc_graphs.weights import Encoding, Linear, Matrix, Norm, Role, Values, Weight
 
 
 @dataclass(frozen=True)
@@ -14,6 +14,7 @@ class Tensors:
 
     shapes: Mapping[str, tuple[int, ...]]
     read: Callable[[str], Values]
+    encodings: Mapping[str, Encoding] = field(default_factory=dict)
     prefix: str = ""
     depth: int | None = None  # of the decoder layer that they belong to
     taken: set[str] = field(default_factory=set)
@@ -45,7 +46,8 @@ class Tensors:
 
     def matrix(self, name: str, *shape: int, role: Role = "projection") -> Matrix:
         weight = self.weight(name, *shape)
-        return Matrix(weight.name, shape, weight.load, role=role, depth=self.depth)
+        stored = self.encodings.get(weight.name)
+        return Matrix(weight.name, shape, weight.load, role=role, depth=self.depth, encoding=stored)
 
     def linear(self, name: str, outputs: int, inputs: int, bias: bool) -> Linear:
         matrix = self.matrix(f"{name}.weight", outputs, inputs)
@@ -68,3 +70,14 @@ class Tensors:
         if left := sorted(self.shapes.keys() - self.taken):
             more = f" and {len(left) - 1} more" if len(left) > 1 else ""
             raise ModelError(f"the config has no use for the checkpoint's tensor {left[0]}{more}")
+
+
+@dataclass(frozen=True)
+class UnseenTensors(Tensors):
+    """Has whatever is asked of it, so that settings can be checked before any weights are there."""
+
+    shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
+    read: Callable[[str], Values] = {}.__getitem__
+
+    def weight(self, name: str, *shape: int) -> Weight:
+        return Weight(self.prefix + name, shape, lambda: self.read(name))

@@ -176,8 +176,8 @@ class Build(Record):
 class Source(Record):
     """Where the checkpoint came from."""
 
-    kind: str  # "hub" or "folder"
-    name: str  # the hub id, or the folder's name without its path
+    kind: str  # "hub", "folder" or "file"
+    name: str  # the hub id and any GGUF file in it, or else a name without its path
     revision: str | None = None  # the hub's commit
 
 

@@ -11,7 +11,7 @@ from typing import BinaryIO
 from vlmc.artifact import cpu
 from vlmc.artifact.atomic import replacing
 from vlmc.artifact.formats import IREE_VERSIONS, REMEDY, parse_manifest
-from vlmc.artifact.hub import download, is_hub_id
+from vlmc.artifact.hub import HubId, download, is_hub_id
 from vlmc.artifact.manifest import MANIFEST_FILE, Build
 from vlmc.errors import VlmcError
 
@@ -26,10 +26,10 @@ def open_artifact(name: str | os.PathLike[str] | None) -> "Artifact":
     if Path(name).exists() or not isinstance(name, str) or not is_hub_id(name):
         return Artifact(Path(name))
     # The manifest comes first, so that a checkpoint's id does not download its weights.
-    folder = download(name, [MANIFEST_FILE, _PACKED])
+    folder = download(HubId.parse(name), [MANIFEST_FILE, _PACKED])
     if (manifest := folder / MANIFEST_FILE).exists():
         files = parse_manifest(manifest.read_bytes(), f"{name}/{MANIFEST_FILE}").files
-        return Artifact(download(name, [MANIFEST_FILE, *files]))
+        return Artifact(download(HubId.parse(name), [MANIFEST_FILE, *files]))
     if not any(folder.glob(_PACKED)):
         raise VlmcError(f"{name} holds no artifact; if it is a checkpoint, `vlmc compile` it")
     return Artifact(_only_artifact(folder, MANIFEST_FILE))

@@ -7,21 +7,36 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from vlmc.cli import options
 from vlmc.cli.extras import import_extra
+from vlmc.errors import VlmcError
 
 
 class Quant(StrEnum):
     q8 = "q8"
+    q6 = "q6"
+    q5 = "q5"
     q4 = "q4"
     f32 = "f32"
 
 
 def compile_command(
-    model: Annotated[str, Argument(help="A checkpoint's folder or hub id.")],
+    model: Annotated[str, Argument(help="A checkpoint's folder, a GGUF file, or owner/name[:TYPE][@REVISION].")],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: artifacts/<name>.")
     ] = None,
-    quant: Annotated[Quant, Option(help="How weights are stored.")] = Quant.q8,
+    quant: Annotated[
+        Quant | None,
+        Option(help="How weights are stored. Default: q8, or as a GGUF or MLX file has them."),
+    ] = None,
+    mmproj: options.Mmproj = None,
+    lora: options.Lora = None,
+    calibration: Annotated[
+        Path | None, Option(metavar="FILE", help="Your own samples for q4, q5 or q6, as JSONL.")
+    ] = None,
+    no_calibrate: Annotated[
+        bool, Option("--no-calibrate", help="Round plainly, which is quick and much less accurate.")
+    ] = False,
     emit_mlir: Annotated[
         Path | None, Option(metavar="DIR", help="Also write the StableHLO and the linked MLIR.")
     ] = None,
@@ -37,7 +52,21 @@ def compile_command(
     """Compile a checkpoint into an artifact."""
     from vlmc.progress import Progress
 
+    if calibration and no_calibrate:
+        raise VlmcError("give --calibration or --no-calibrate, and not both")
     pipeline = import_extra("vlmc_compiler.pipeline", "compile")
     home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     cache, targets = module_cache or home / "vlmc" / "modules", target or ["host"]
-    print(pipeline.compile_model(model, output, quant.value, emit_mlir, targets, cache, Progress()))
+    artifact = pipeline.compile_model(
+        model,
+        output,
+        quant and quant.value,
+        emit_mlir,
+        targets,
+        cache,
+        Progress(),
+        mmproj=mmproj,
+        lora=lora,
+        calibration=calibration or not no_calibrate,
+    )
+    print(artifact)

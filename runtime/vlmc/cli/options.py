@@ -1,5 +1,6 @@
 """The arguments that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import ValidationError
@@ -15,6 +16,8 @@ ArtifactName = Annotated[
         help="A folder, packed file or hub id. Default: the one in artifacts/.",
     ),
 ]
+Mmproj = Annotated[Path | None, Option(metavar="FILE", help="The vision tower of a GGUF file.")]
+Lora = Annotated[str | None, Option(metavar="DIR", help="A PEFT adapter's folder or hub id.")]
 Images = Annotated[
     list[str] | None, Option("--image", metavar="PATH", help="Repeatable; - reads standard input.")
 ]

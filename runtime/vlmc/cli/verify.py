@@ -14,8 +14,10 @@ from vlmc.limits import Limits
 
 
 def verify_command(
-    reference: Annotated[str, Option(metavar="MODEL", help="The checkpoint's folder or hub id.")],
+    reference: Annotated[str, Option(metavar="MODEL", help="What the artifact was compiled from.")],
     artifact: options.ArtifactName = None,
+    mmproj: options.Mmproj = None,
+    lora: options.Lora = None,
     images: options.Images = None,
     max_image_tokens: options.MaxImageTokens = None,
     threads: options.Threads = None,
@@ -24,10 +26,10 @@ def verify_command(
     """Compare an artifact with transformers, stage by stage."""
     from vlmc.progress import Progress
 
-    verify = import_extra("vlmc_verify.verify", "verify").verify
-    parts = image_parts(images or [], Limits())
-    report = verify(
-        open_artifact(artifact), reference, parts, max_image_tokens, threads, Progress()
+    verification = import_extra("vlmc_verify.verify", "verify")
+    parts, original = image_parts(images or [], Limits()), verification.Original(reference, mmproj, lora)
+    report = verification.verify(
+        open_artifact(artifact), original, parts, max_image_tokens, threads, Progress()
     )
     print(json.dumps(report.as_json()) if as_json else report.as_table())
     if report.first_difference:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 import llguidance
+import tokenizers
 
 from vlmc.artifact.manifest import TOKENIZER_FILE
 from vlmc.artifact.reader import Artifact
@@ -16,9 +17,12 @@ class Vocabulary:
     def table(self) -> llguidance.LLTokenizer:
         """Built on first use: it takes a second and many megabytes."""
         manifest = self._artifact.manifest
+        source = self._artifact.read(TOKENIZER_FILE).decode()
+        # Either the model or its tokenizer may have ids that the other lacks.
+        ids = 1 + max(tokenizers.Tokenizer.from_str(source).get_vocab().values())
         return llguidance.LLTokenizer(
-            self._artifact.read(TOKENIZER_FILE).decode(),
-            n_vocab=manifest.language.vocabulary,
+            source,
+            n_vocab=max(manifest.language.vocabulary, ids),
             eos_token=list(manifest.text.stop_tokens),
         )
 

@@ -1,7 +1,9 @@
 """Arm NEON, with and without the dot product extension."""
 
+from collections.abc import Sequence
+
 from vlmc_compiler.codegen.values import LANES, Value, per_register
-from vlmc_compiler.cpu.isa.base import Isa
+from vlmc_compiler.cpu.isa.base import Isa, shuffle_bytes
 
 
 class Neon(Isa):
@@ -13,6 +15,9 @@ class Neon(Isa):
             halves = (word.bits_as("i16").shuffle(range(first, 2 * LANES, 2)) for word in (a, b))
             total = total + per_register("llvm.aarch64.neon.smull.v4i32", 4, *halves)
         return total
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        return shuffle_bytes("llvm.aarch64.neon.tbl1.v16i8", 4, table, indices)
 
 
 class NeonDot(Neon):

@@ -1,10 +1,11 @@
 """What the kernels ask of an instruction set."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar, Literal
 
-from vlmc_compiler.codegen.values import Value
+from vlmc_compiler.codegen.values import Value, per_register
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Isa(ABC):
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         """Add to each i32 lane the dot product of the two i16 in that lane of `a` and of `b`."""
 
+    @abstractmethod
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        """Replace each byte, which is below 16, by that entry of a table of bytes."""
+
     def dot_bytes(self, total: Value, weights: Value, signed: Value) -> Value:
         """Add to each word the dot product of the four bytes in that word of each operand."""
         raise NotImplementedError(f"{type(self).__name__} has no byte dot product")
@@ -34,3 +39,10 @@ class Isa(ABC):
     def widen(self, total: Value) -> Value:
         """What `dot_bytes` has summed, as i32."""
         return total
+
+
+def shuffle_bytes(name: str, registers: int, table: Sequence[int], indices: Value) -> Value:
+    """`look_up` by an instruction that shuffles within each 16 bytes of a register."""
+    places = indices.bits_as("i8")
+    entries = places.with_lanes([*table] * (places.type.lanes // len(table)))
+    return per_register(name, registers, entries, places, element="i8").bits_as("i32")

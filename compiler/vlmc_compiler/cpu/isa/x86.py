@@ -1,16 +1,29 @@
 """SSE, AVX2 and AVX-512, and the last two with VNNI."""
 
+from collections.abc import Sequence
 from typing import ClassVar
 
 from vlmc_compiler.codegen.values import Value, per_register
-from vlmc_compiler.cpu.isa.base import Isa
+from vlmc_compiler.cpu.isa.base import Isa, shuffle_bytes
+
+_PSHUFB = {
+    4: "llvm.x86.ssse3.pshuf.b.128",
+    2: "llvm.x86.avx2.pshuf.b",
+    1: "llvm.x86.avx512.pshuf.b.512",
+}
 
 
-class _NarrowSums(Isa):
+class _X86(Isa):
+    registers: ClassVar[int]  # that 16 words span
+
+    def look_up(self, table: Sequence[int], indices: Value) -> Value:
+        return shuffle_bytes(_PSHUFB[self.registers], self.registers, table, indices)
+
+
+class _NarrowSums(_X86):
     """Without VNNI, pmaddubsw and paddw do twice the products of pmaddwd and paddd."""
 
     byte_dot = "narrow"
-    registers: ClassVar[int]  # that 16 words span
     pmaddwd: ClassVar[str]
     pmaddubsw: ClassVar[str]
 
@@ -55,9 +68,8 @@ class Avx512(_NarrowSums):
     pmaddubsw = "llvm.x86.avx512.pmaddubs.w.512"
 
 
-class _Vnni(Isa):
+class _Vnni(_X86):
     byte_dot = "unsigned"
-    registers: ClassVar[int]
 
     def dot_pairs(self, total: Value, a: Value, b: Value) -> Value:
         name = f"llvm.x86.avx512.vpdpwssd.{512 // self.registers}"

@@ -33,7 +33,7 @@ def hadamard(vectors: Sequence[Value]) -> list[Value]:
 
 
 def rotate(layout: RowLayout, vectors: Sequence[Value]) -> Sequence[Value]:
-    return hadamard(flip_signs(vectors)) if layout.weights.rotated else vectors
+    return hadamard(flip_signs(vectors)) if layout.rotated else vectors
 
 
 def pack_bytes(levels: Sequence[Value]) -> Value:
@@ -57,7 +57,7 @@ def levels_per_unit(layout: RowLayout, vectors: Sequence[Value]) -> Value:
     It comes from the group's own values, so no input can overflow a sum.
     """
     sizes = [vector.math("absf") for vector in vectors]
-    is_bounded = layout.form == "narrow" and layout.weights.bits == 8
+    is_bounded = layout.form == "narrow"
     if is_bounded:
         # pmaddubsw saturates the sum of two products. With weights of 0 to 255 that sum is at
         # most 255 times the largest of |a|, |b| and |a + b|, so 128 levels are safe.
@@ -67,7 +67,7 @@ def levels_per_unit(layout: RowLayout, vectors: Sequence[Value]) -> Value:
     if not is_bounded:
         return factor
 
-    bound = layout.weights.lanes
+    bound = layout.lanes
     assert bound
     a, b, c, d = (vector * factor for vector in vectors)  # scaled first, so squares stay finite
     within_span = [distance for distance in (1, 2, 4, 8) if distance < layout.span_quads]

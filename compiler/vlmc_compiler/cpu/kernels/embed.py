@@ -3,9 +3,24 @@
 from dataclasses import dataclass
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
-from vlmc_compiler.codegen.values import Value
+from vlmc_compiler.codegen.values import LANES, Value
+from vlmc_compiler.cpu.isa.base import Isa
 from vlmc_compiler.cpu.kernels.activations import flip_signs, hadamard, store_floats
-from vlmc_compiler.weights.formats import GROUP, QUADS, SCALE_WORDS, STRIP, TILE, MatrixLayout
+from vlmc_compiler.cpu.kernels.block_group import BlockGroup
+from vlmc_compiler.cpu.kernels.panel import load_floats
+from vlmc_compiler.weights.formats import (
+    F32,
+    GROUP,
+    HALF_QUADS,
+    QUADS,
+    SCALE_WORDS,
+    STRIP,
+    TILE,
+    BlockFormat,
+    FloatFormat,
+    Int8Format,
+)
+from vlmc_compiler.weights.layout import MatrixLayout
 
 
 @dataclass(frozen=True)
@@ -13,6 +28,7 @@ class Embed(Kernel):
     """Row i of y is the table's row tokens[i]."""
 
     name = "embed"
+    isa: Isa
     table: MatrixLayout
 
     @property
@@ -23,32 +39,54 @@ class Embed(Kernel):
         return rows
 
     def emit(self, k: Emitter) -> None:
-        table = self.table
+        table, format = self.table, self.table.format
         live, tokens = k.input("live", "i32"), k.input("tokens", "i32")
         words, out = k.input("table", table.element), k.output("y")
         quads = k.scratch(QUADS, "i32")
         for row in k.share(live.index(0)):
             token = tokens.index(row)
-            panel, column = words + token // TILE * table.panel_words, token % TILE
-            if table.bits == 32:
+            panel, column = words + token // TILE * format.panel_words(table.inputs), token % TILE
+            if isinstance(format, FloatFormat):
                 for i in k.range(0, table.inputs):
-                    out[row * table.inputs + i] = panel[i * TILE + column]
+                    out[row * table.inputs + i] = _read_float(format, panel, i * TILE + column)
                 continue
             for at, count in k.chunks(table.inputs, size=GROUP):
-                group = panel + at // GROUP * table.group_words
-                vectors = self._read_group(k, group, column, quads)
+                group = panel + at // GROUP * format.group_words
+                if isinstance(format, BlockFormat):
+                    vectors = _read_blocks(BlockGroup(self.isa, format, group), column, quads)
+                else:
+                    vectors = _read_int8(k, format, group, column, quads)
                 store_floats(out, row * table.inputs + at, vectors, count)
 
-    def _read_group(self, k: Emitter, group: Buffer, column: Value, quads: Buffer) -> list[Value]:
-        table, stored = self.table, self.table.stored_quads
-        first = SCALE_WORDS + column // STRIP * (stored * STRIP) + column % STRIP
-        for quad in k.range(0, QUADS):
-            nibble = (quad // stored * 4).to("i32")
-            quads[quad] = group[first + quad % stored * STRIP] >> nibble
-        mask = (1 << table.bits) - 1
-        levels = [((quads.load(0) >> (8 * byte)) & mask) - table.format.zero for byte in range(4)]
-        vectors = [level.to("f32") for level in levels]
-        if table.format.rotated:
-            vectors = flip_signs(hadamard(vectors))
-        scale = (group[column // 2] >> (column % 2 * 16).to("i32")) << 16
-        return [vector * scale.bits_as("f32") for vector in vectors]
+
+def _read_float(format: FloatFormat, panel: Buffer, at: Value) -> Value:
+    if format == F32:
+        return panel[at]
+    return load_floats(format, panel, at // LANES * LANES).lane(at % LANES)
+
+
+def _read_int8(
+    k: Emitter, format: Int8Format, group: Buffer, column: Value, quads: Buffer
+) -> list[Value]:
+    first = SCALE_WORDS + column // STRIP * (QUADS * STRIP) + column % STRIP
+    for quad in k.range(0, QUADS):
+        quads[quad] = group[first + quad * STRIP]
+    levels = [((quads.load(0) >> (8 * byte)) & 0xFF) - format.zero for byte in range(4)]
+    vectors = [level.to("f32") for level in levels]
+    if format.rotated:
+        vectors = flip_signs(hadamard(vectors))
+    scale = (group[column // 2] >> (column % 2 * 16).to("i32")) << 16
+    return [vector * scale.bits_as("f32") for vector in vectors]
+
+
+def _read_blocks(group: BlockGroup, column: Value, quads: Buffer) -> list[Value]:
+    strip, lane = column // STRIP * STRIP, column % STRIP
+    for quad in range(QUADS):
+        quads[quad] = group.levels(*divmod(quad, HALF_QUADS), strip).lane(lane)
+    vectors = []
+    for start in range(0, GROUP, LANES):
+        levels = quads.load(start // 4, 4, 4).bits_as("i8").to("i32") - group.format.zero
+        scale, offset = group.factors(start, strip)
+        vector = levels.to("f32") * scale.lane(lane)
+        vectors.append(vector if offset is None else vector + offset.lane(lane))
+    return flip_signs(hadamard(vectors)) if group.format.rotated else vectors

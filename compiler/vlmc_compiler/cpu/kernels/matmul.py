@@ -1,18 +1,21 @@
 """Rows times a packed matrix, with bias, activation, gating, residual and requantising fused."""
 
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 
 from vlmc_compiler.codegen.emitter import Buffer, Emitter, Kernel
 from vlmc_compiler.codegen.values import LANES, Index, Value
 from vlmc_compiler.cpu.isa.base import Isa
 from vlmc_compiler.cpu.kernels.activations import store_floats
+from vlmc_compiler.cpu.kernels.block_panel import BlockProduct, Unpacked
 from vlmc_compiler.cpu.kernels.numerics import activate
-from vlmc_compiler.cpu.kernels.panel import PanelProduct, prefetch_words
+from vlmc_compiler.cpu.kernels.panel import Columns, PanelProduct, prefetch_words
 from vlmc_compiler.cpu.kernels.rows import GroupQuantizer, NormSpec, RowNorm, read_group, write_row
-from vlmc_compiler.cpu.row_layout import RowLayout
-from vlmc_compiler.weights.formats import STRIP, TILE, MatrixLayout, ceil_div
+from vlmc_compiler.cpu.row_layout import BlockRowLayout, RowLayout
+from vlmc_compiler.weights.formats import STRIP, TILE, BlockFormat, MatrixFormat, ceil_div
+from vlmc_compiler.weights.layout import MatrixLayout, Run
 from vlmc_graphs.batch import Activation
 
 _L2_BLOCK_BYTES = 256 << 10  # of the rows that stay in L2 while the matrix streams past
@@ -60,7 +63,7 @@ class TileWriter:
         k, spec = self.k, self.spec
         tallest = min(spec.isa.tile_rows[0], self.block_rows)
         heights = (tallest, *(height for height in spec.isa.tile_rows if height < tallest))
-        product = PanelProduct(k, spec.isa, spec.matrix, spec.rows_in, heights)
+        product = partial(self._product, heights, Columns())
         for first in k.range(start, stop, self.block_rows):
             rows = (stop - first).min(self.block_rows)
             prefetch_row = partial(self._prefetch_result, first, tile)
@@ -71,16 +74,15 @@ class TileWriter:
 
     def write_strip(self, x: Buffer, rows: Value, strip: Value) -> None:
         """A quarter of a tile. It cannot be quantised, since that needs a whole group."""
-        spec, column = self.spec, strip % _STRIPS * STRIP
-        product = PanelProduct(self.k, spec.isa, spec.matrix, spec.rows_in, (1,), column, STRIP)
+        product = partial(self._product, (1,), Columns(strip % _STRIPS * STRIP, STRIP))
         self._multiply(product, x, rows, strip // _STRIPS, 0)
         self._finish(0, rows, strip * STRIP, STRIP)
 
     def prefetch(self, tile: Value) -> None:
         """Start on the lines that the product's own prefetches are too late for."""
-        matrix = self.spec.matrix
-        for line in self.k.range(0, prefetch_words(matrix), LANES):
-            self.weights.prefetch(tile * (matrix.parts * matrix.panel_words) + line)
+        for run, start in self._run_of(tile):
+            for line in self.k.range(0, prefetch_words(run.formats[0]), LANES):
+                self.weights.prefetch(start + line)
 
     def _prefetch_result(self, first: Value, tile: Value, row: Value) -> None:
         """A tile's rows lie too far apart for the processor to guess."""
@@ -93,7 +95,7 @@ class TileWriter:
 
     def _multiply(
         self,
-        product: PanelProduct,
+        product: Callable[[MatrixFormat], PanelProduct | BlockProduct],
         x: Buffer,
         rows: Value,
         tile: Value,
@@ -101,10 +103,38 @@ class TileWriter:
         prefetch_row: Callable[[Value], None] | None = None,
     ) -> None:
         matrix = self.spec.matrix
-        panels = self.weights + (expert * matrix.words + tile * (matrix.parts * matrix.panel_words))
-        for part in self.k.range(0, matrix.parts):
-            panel, totals = panels + part * matrix.panel_words, self.totals + part * self.part_size
-            product(x, rows, panel, totals, prefetch_row)
+        for run, start in self._run_of(tile):
+            panels = self.weights + (expert * matrix.words + start)
+            first_words = run.formats[0].panel_words(matrix.inputs)
+            alike = len(set(run.formats)) == 1
+            for part in self.k.range(0, matrix.parts) if alike else range(matrix.parts):
+                format = run.formats[part if isinstance(part, int) else 0]
+                panel, totals = panels + part * first_words, self.totals + part * self.part_size
+                product(format)(x, rows, panel, totals, prefetch_row)
+
+    def _run_of(self, tile: Value) -> Iterator[tuple[Run, Value]]:
+        """The run that holds this tile, and the word at which the tile starts."""
+        matrix = self.spec.matrix
+        for run, start in matrix.placed_runs():
+            region: AbstractContextManager[None] = nullcontext()
+            if len(matrix.runs) > 1:
+                region = self.k.when((tile >= run.tiles.start) & (tile < run.tiles.stop))
+            with region:
+                words = run.tile_words(matrix.inputs)
+                yield run, tile * words + (start - run.tiles.start * words)
+
+    def _product(
+        self, heights: tuple[int, ...], columns: Columns, format: MatrixFormat
+    ) -> PanelProduct | BlockProduct:
+        k, isa, rows = self.k, self.spec.isa, self.spec.rows_in
+        if not isinstance(format, BlockFormat):
+            return PanelProduct(k, isa, format, rows, heights, columns)
+        assert isinstance(rows, BlockRowLayout)
+        return BlockProduct(k, isa, format, rows, heights, columns, self._unpacked)
+
+    @cached_property
+    def _unpacked(self) -> Unpacked:
+        return Unpacked(self.k)
 
     def _finish(self, first: Index, rows: Value, column: Value, width: int) -> None:
         """Turns the totals of `width` columns into results. The matrix may end among them."""

@@ -12,7 +12,8 @@ from vlmc_compiler.cpu.kernels.activations import (
     store_floats,
     store_levels,
 )
-from vlmc_compiler.cpu.row_layout import RowLayout
+from vlmc_compiler.cpu.kernels.block_rows import store_blocks
+from vlmc_compiler.cpu.row_layout import BlockRowLayout, RowLayout
 from vlmc_compiler.weights.formats import GROUP
 
 # Gives `count` elements from `at` on, padded with zeros to a vector.
@@ -97,6 +98,11 @@ class GroupQuantizer:
 
     def write(self, count: Index, place: Callable[[Value], tuple[Buffer, Index]]) -> None:
         """`place` gives the row that a group goes to, and the element at which it starts."""
+        if isinstance(self.layout, BlockRowLayout):
+            for number in self.k.range(0, count):
+                row, at = place(number)
+                store_blocks(row, self.layout, at, self._vectors(number))
+            return
         for number in self.k.range(0, count):
             self.factors.store(number * LANES, levels_per_unit(self.layout, self._vectors(number)))
         for number in self.k.range(0, count):

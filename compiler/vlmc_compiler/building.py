@@ -1,0 +1,128 @@
+"""Traces, compiles and packs an opened checkpoint into the files of an artifact."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib.metadata import version
+from pathlib import Path
+
+from vlmc.artifact import manifest
+from vlmc.artifact.formats import FORMAT_VERSION, dump_manifest, required_features
+from vlmc.progress import Progress
+from vlmc_compiler.calibration.calibrate import Calibration
+from vlmc_compiler.checkpoint.opening import Checkpoint
+from vlmc_compiler.codegen.iree import compile_cached
+from vlmc_compiler.codegen.tracing import Tracer, trace_language, trace_vision
+from vlmc_compiler.cpu.self_test import self_test
+from vlmc_compiler.cpu.target import CpuTarget
+from vlmc_compiler.targets import runnable_targets
+from vlmc_compiler.weights.file import stored_bytes, write_weights
+from vlmc_compiler.weights.pack import Parameter
+from vlmc_compiler.weights.recipe import Quant, QuantRecipe
+
+
+@dataclass(frozen=True)
+class _Traced:
+    language: manifest.Language
+    vision: manifest.Vision
+    modules: Sequence[Tracer]
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return {k: v for m in self.modules for k, v in m.calls.parameters.items()}
+
+    @property
+    def matrix_formats(self) -> dict[str, str]:
+        return {name: p.layout.name for name, p in self.parameters.items() if p.layout}
+
+
+@dataclass(frozen=True)
+class Builder:
+    checkpoint: Checkpoint
+    module_cache: Path | None
+    emit_mlir: Path | None
+    progress: Progress
+
+    def write(
+        self, folder: Path, targets: Sequence[CpuTarget], quant: Quant, calibration: Calibration
+    ) -> None:
+        layers = len(self.checkpoint.graphs.decoder.layers)
+        formats, builds = QuantRecipe(quant, layers, bits=calibration.bits), []
+        for target in targets:
+            if target.needs_self_test and target in runnable_targets():
+                with self.progress.phase(f"Test the {target.name} kernels on this CPU"):
+                    self_test(target, quant)
+            with self.progress.phase(f"Trace for {target.name}"):
+                traced = self._trace(target, formats)
+            builds.append(self._compile(traced, target, folder))
+        parameters = {name: calibration.apply(p) for name, p in traced.parameters.items()}
+        total = sum(map(stored_bytes, parameters.values()))
+        with self.progress.phase("Pack weights", total) as advance:
+            write_weights(folder / manifest.WEIGHTS_FILE, parameters, advance)
+        with self.progress.phase("Write manifest"):
+            self._write_manifest(folder, traced, builds, quant)
+
+    def _trace(self, target: CpuTarget, formats: QuantRecipe) -> _Traced:
+        graphs = self.checkpoint.graphs
+        language = Tracer("language", target, formats)
+        vision = Tracer("vision", target, formats.for_tower())
+        row_width = graphs.decoder.width * len(graphs.tower.features)
+        return _Traced(
+            trace_language(language, graphs.decoder, row_width),
+            trace_vision(vision, graphs.tower, self.checkpoint.recipe, graphs.image_token),
+            (language, vision),
+        )
+
+    def _compile(self, traced: _Traced, target: CpuTarget, folder: Path) -> manifest.Build:
+        files = {}
+        for module in traced.modules:
+            stem = f"{module.name}.{target.name}"
+            files[module.name] = f"{stem}.vmfb"
+            with self.progress.phase(f"Compile {files[module.name]}"):
+                linked = module.link()
+                if mlir := self.emit_mlir:
+                    mlir.mkdir(parents=True, exist_ok=True)
+                    for entry, stablehlo in module.functions.items():
+                        (mlir / f"{stem}.{entry}.stablehlo.mlir").write_text(stablehlo, "utf-8")
+                    (mlir / f"{stem}.linked.mlir").write_text(linked, "utf-8")
+                output, in_place = folder / files[module.name], module.name == "language"
+                if compile_cached(linked, target, output, in_place, self.module_cache):
+                    self.progress.note(f"{output.name} comes from the module cache")
+        return manifest.Build(
+            target=target.name,
+            device=target.device,
+            architecture=target.architecture,
+            features=target.features,
+            weights=manifest.WEIGHTS_FILE,
+            **files,
+        )
+
+    def _write_manifest(
+        self, folder: Path, traced: _Traced, builds: Sequence[manifest.Build], quant: Quant
+    ) -> None:
+        checkpoint = self.checkpoint
+        (folder / manifest.TOKENIZER_FILE).write_text(checkpoint.text.tokenizer, "utf-8")
+        (folder / manifest.TEMPLATE_FILE).write_text(checkpoint.text.template, "utf-8")
+        described = manifest.Manifest(
+            format=FORMAT_VERSION,
+            requires=required_features(traced.language, traced.vision),
+            vlmc_version=version("vlmc"),
+            iree_version=version("iree-base-compiler"),
+            name=checkpoint.name,
+            architecture=checkpoint.architecture,
+            source=checkpoint.origin,
+            quant=quant,
+            language=traced.language,
+            vision=traced.vision,
+            text=checkpoint.text.settings,
+            builds=tuple(builds),
+            matrices={manifest.WEIGHTS_FILE: traced.matrix_formats},
+            files={path.name: _describe(path) for path in sorted(folder.iterdir()) if path.is_file()},
+        )
+        (folder / manifest.MANIFEST_FILE).write_text(dump_manifest(described), "utf-8")
+
+
+def _describe(path: Path) -> manifest.File:
+    with path.open("rb") as file:
+        digest = hashlib.file_digest(file, "sha256").hexdigest()
+    return manifest.File(size=path.stat().st_size, sha256=digest)

@@ -1,0 +1,63 @@
+"""Calibration from end to end: from an 8-bit draft of the model to a plan for its rounding."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import numpy as np
+
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
+from vlmc.images.prepare import low_detail_budget
+from vlmc.progress import Progress
+from vlmc_compiler.calibration.allocation import allocate_bits
+from vlmc_compiler.calibration.conversations import Question, built_in_questions
+from vlmc_compiler.calibration.measure import Measurement
+from vlmc_compiler.calibration.samples import SAMPLE_ROWS, Sample, answered, batched
+from vlmc_compiler.weights.pack import Parameter
+from vlmc_graphs.decoder import Decoder
+
+_BUILT_IN_ROWS, _USER_ROWS = 10_000, 65_536
+_PICTURE_ROWS, _MOST_PICTURES = 2_500, 24
+_SPARE_BITS = 0.75  # for each weight, beyond the width that the build is named after
+
+
+@dataclass(frozen=True)
+class Calibration:
+    """For each matrix by name. An empty one means plain rounding."""
+
+    bits: Mapping[str, int] = field(default_factory=dict)
+    feedback: Mapping[str, Path] = field(default_factory=dict)
+
+    def apply(self, parameter: Parameter) -> Parameter:
+        if path := self.feedback.get(parameter.weight.name):
+            return replace(parameter, feedback=lambda: np.load(path).astype(np.float32))
+        return parameter
+
+
+def draw_samples(
+    draft: Path, questions: Sequence[Question] | None, progress: Progress
+) -> list[Sample]:
+    """Without `questions`, the built-in ones."""
+    artifact = Artifact(draft)
+    context = min(SAMPLE_ROWS, artifact.manifest.language.context)
+    picture_rows = low_detail_budget(artifact.manifest.vision.recipe)
+    pictures = min(max(2, _PICTURE_ROWS // picture_rows), _MOST_PICTURES)
+    rows = _USER_ROWS if questions else _BUILT_IN_ROWS
+    with progress.phase("Answer the calibration's questions", rows) as advance:
+        engine = Engine(artifact, context=context, speculate=False)
+        samples = answered(engine, questions or built_in_questions(pictures), rows, advance)
+    if questions and len(samples) < len(questions):
+        progress.note(f"the first {len(samples):,} samples fill the limit of {rows:,} tokens")
+    return samples
+
+
+def calibrate(
+    decoder: Decoder, samples: Sequence[Sample], bits: int, scratch: Path, progress: Progress
+) -> Calibration:
+    measurement = Measurement(decoder, batched(samples), scratch)
+    name = f"Calibrate on {sum(map(len, samples)):,} tokens"
+    with progress.phase(name, measurement.steps) as advance:
+        measurement.run(advance)
+    chosen = allocate_bits(measurement.sensitivities, bits + _SPARE_BITS)
+    return Calibration(chosen, measurement.feedback)

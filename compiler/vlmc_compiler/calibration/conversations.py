@@ -1,0 +1,127 @@
+"""What calibration asks a model: built-in questions, or the lines of the user's file."""
+
+import json
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from vlmc.errors import VlmcError, first_line
+from vlmc.images.decode import read_image
+from vlmc.limits import Limits
+from vlmc.prompt.messages import Conversation, Url, read_messages
+from vlmc_compiler.calibration.pictures import draw_picture
+
+_PICTURE_QUESTIONS = (
+    "What can you see here? Be thorough.",
+    "Write out all the text in the picture, and say what it is about.",
+    "List the objects, with their colours and positions.",
+    "Explain this picture to someone who cannot see it.",
+    "Write a short story about this scene.",
+    "Give a long, careful caption for this.",
+    "What is shown, and where might it have been made?",
+)
+_QUESTIONS = (
+    "Explain how a refrigerator works.",
+    "Write a Python function that merges two sorted lists, and test it.",
+    "A shop sells 3 pens for $4.50. What do 14 pens cost? Show each step.",
+    "Write a short story about a lighthouse keeper and her dog.",
+    "Describe the face and clothes of an old fisherman in a portrait.",
+    "Summarise the causes of the French Revolution.",
+    "Give a JSON object for a library book, with its author, year and chapters.",
+    "Explique en français pourquoi les feuilles tombent en automne.",
+    "Describe a photograph of a crowded kitchen during a family party.",
+    "Write a polite email that asks a supplier for a refund.",
+    "请用中文介绍一下长江。",
+    "Compare cats and horses in a Markdown table.",
+    "How do vaccines train the immune system?",
+    "Plan three days in Lisbon on a small budget.",
+    "Write an SQL query for the five customers who spent most last month.",
+    "Describe a wildlife photo of birds beside a lake.",
+    "What is inflation, and what can a central bank do about it?",
+    "Write a poem about the first snow.",
+    "Erkläre auf Deutsch, wie man ein Fahrrad repariert.",
+    "Explain the rules of football to a child.",
+    "Solve x^2 - 7x + 12 = 0, and check the answer.",
+    "Describe the buttons and menus in a screenshot of a music app.",
+    "How do I bake bread at home?",
+    "Write a news report about a storm that closed an airport.",
+    "¿Cuáles son las ventajas de aprender otro idioma?",
+    "What does a doctor look for in an X-ray of the chest?",
+    "Write an HTML page with a form for signing in.",
+    "Describe a painting of a ship at sunset, with its light and mood.",
+    "What should a rental contract contain?",
+    "How did the planets form?",
+    "I feel nervous about a job interview tomorrow. What should I do?",
+    "Write a product description for a red leather backpack.",
+    "Explain how a neural network learns.",
+    "Describe a busy workshop, with its tools, machines and people.",
+    "Write a dialogue between a waiter and a guest.",
+    "What lives in a coral reef?",
+    "Tell the history of jazz in a few paragraphs.",
+    "Write the minutes of a meeting about next year's budget.",
+    "Is it ever right to break a promise? Argue both sides.",
+    "Describe a living room with its furniture, and the view from its window.",
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    name: str  # for errors
+    conversation: Conversation
+    answer: str | None = None  # if the model is not to give its own
+
+
+def built_in_questions(pictures: int) -> list[Question]:
+    """Those with pictures are spread evenly, so that any first part of the list has some."""
+    contents = [[{"type": "text", "text": text}] for text in _QUESTIONS]
+    for number in reversed(range(pictures)):
+        text = _PICTURE_QUESTIONS[number % len(_PICTURE_QUESTIONS)]
+        parts: list[Any] = [{"type": "image", "image": draw_picture(number)}]
+        contents.insert(number * len(_QUESTIONS) // pictures, [*parts, {"type": "text", "text": text}])
+    conversations = (read_messages([{"role": "user", "content": parts}]) for parts in contents)
+    return [Question("a built-in question", conversation) for conversation in conversations]
+
+
+def read_questions(path: Path) -> list[Question]:
+    """Each line has `messages`, or else `prompt` and perhaps `images`."""
+    try:
+        lines = path.read_text("utf-8-sig").split("\n")
+    except (OSError, UnicodeDecodeError) as error:
+        raise VlmcError(f"{path} cannot be read as UTF-8 text: {first_line(error)}") from None
+    questions = []
+    for number, line in enumerate(lines, 1):
+        name = f"{path}, line {number}"
+        try:
+            if line.strip():
+                questions.append(_question(name, json.loads(line), path.parent))
+        except (ValueError, RecursionError) as error:
+            raise VlmcError(f"{name} is not valid JSON: {first_line(error)}") from None
+        except VlmcError as error:
+            raise VlmcError(f"{name}: {error}") from None
+    if not questions:
+        raise VlmcError(f"{path} has no samples")
+    return questions
+
+
+def _question(name: str, row: object, folder: Path) -> Question:
+    match row:
+        case {"messages": messages}:
+            read = read_messages(messages)
+        case {"prompt": str(prompt), **rest} if isinstance(paths := rest.get("images", []), list):
+            parts = [{"type": "image", "image": path} for path in paths]
+            content = [*parts, {"type": "text", "text": prompt}]
+            read = read_messages([{"role": "user", "content": content}])
+        case _:
+            raise VlmcError('it needs "messages", or else "prompt" and a list of "images"')
+    images = [
+        replace(part, source=folder / part.source) if isinstance(part.source, str) else part
+        for part in read.images
+    ]
+    for part in images:  # so that a wrong path fails before anything is compiled
+        if not isinstance(part.source, Url):
+            read_image(part.source, part.name, Limits())
+    *earlier, last = read.messages
+    if last["role"] != "assistant" or not earlier:
+        return Question(name, Conversation(read.messages, images))
+    answer = "".join(part.get("text", "") for part in last["content"])
+    return Question(name, Conversation(earlier, images), answer)

@@ -1,0 +1,84 @@
+"""Opens whatever the user named as one model, ready to trace."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from pydantic import ValidationError
+
+from vlmc.artifact import manifest
+from vlmc.errors import VlmcError, describe_invalid
+from vlmc_compiler.checkpoint.chat import TextAssets, read_text_assets
+from vlmc_compiler.checkpoint.gguf import from_gguf, widening_notices
+from vlmc_compiler.checkpoint.hf import check_settings, read_source, read_tensors
+from vlmc_compiler.checkpoint.lora import merge_adapter
+from vlmc_compiler.checkpoint.stored import Stored
+from vlmc_compiler.weights.formats import BlockFormat
+from vlmc_compiler.weights.recipe import Quant
+from vlmc_graphs.families import read_model
+from vlmc_graphs.model import VisionLanguageModel
+from vlmc_graphs.readers.config import ModelError
+from vlmc_sources.gguf.model import read_gguf
+from vlmc_sources.locate import Located, adapter_folder, locate
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    name: str
+    architecture: str
+    origin: manifest.Source
+    graphs: VisionLanguageModel
+    recipe: manifest.ImageRecipe
+    text: TextAssets
+    default_quant: Quant
+    notices: list[str]
+    default_notices: list[str]  # that hold only if its own quantisation is kept
+
+
+def open_checkpoint(model: str, mmproj: Path | None = None, lora: str | None = None) -> Checkpoint:
+    try:
+        adapter = adapter_folder(lora) if lora else None
+        located = locate(model, mmproj, check_settings)
+        if isinstance(located.files, Path):
+            tensors = read_tensors(located.files)
+            return _assemble(located, located.files, tensors, adapter, "q8", [], [])
+        gguf = read_gguf(located.files)
+        tensors = {name: from_gguf(tensor) for name, tensor in gguf.tensors.items()}
+        with tempfile.TemporaryDirectory() as folder:
+            gguf.write_settings(Path(folder))
+            widening = widening_notices(gguf.tensors)
+            return _assemble(located, Path(folder), tensors, adapter, "float", gguf.notices, widening)
+    except ModelError as error:
+        raise VlmcError(str(error)) from None
+    except ValidationError as error:
+        raise VlmcError(f"the checkpoint's settings: {describe_invalid(error)}") from None
+
+
+def _assemble(
+    located: Located,
+    settings: Path,
+    tensors: Mapping[str, Stored],
+    adapter: Path | None,
+    if_unquantized: Quant,
+    notices: list[str],
+    default_notices: list[str],
+) -> Checkpoint:
+    source = read_source(settings, merge_adapter(tensors, adapter) if adapter else tensors)
+    graphs = read_model(source)
+    is_quantized = any(isinstance(tensor.format, BlockFormat) for tensor in tensors.values())
+    if adapter and is_quantized:
+        default_notices.append("the matrices that the adapter changes are rounded anew, to 8 bits")
+    if not is_quantized and if_unquantized == "float":
+        default_notices.append("the file's floats are kept; --quant q8 would be much faster")
+    return Checkpoint(
+        located.name,
+        source.config.text("model_type"),
+        located.origin,
+        graphs,
+        manifest.ImageRecipe.model_validate(graphs.recipe),
+        read_text_assets(settings, source, graphs.image_token, graphs.decoder.table.outputs),
+        "kept" if is_quantized else if_unquantized,
+        notices,
+        default_notices,
+    )

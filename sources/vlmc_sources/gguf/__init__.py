@@ -1,0 +1,1 @@
+"""Reads a text GGUF and its mmproj under transformers' names and settings."""

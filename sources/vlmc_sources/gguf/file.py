@@ -1,0 +1,110 @@
+"""Opens a GGUF file, or all the files that it is split into."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import gguf
+import numpy as np
+
+from vlmc.errors import VlmcError, first_line
+from vlmc_sources.gguf import names
+from vlmc_sources.gguf.tensor import Array, Tensor
+
+_REQUIRED: Any = object()
+
+
+class _Reader(gguf.GGUFReader):
+    """The library slices its map for each token, and a plain array slices far faster."""
+
+    @property
+    def data(self) -> Array:  # type: ignore[override]
+        return self._bytes
+
+    @data.setter
+    def data(self, mapped: Array) -> None:
+        self._bytes = np.asarray(mapped)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    keys: dict[str, Any]
+    tensors: dict[str, Tensor]
+
+    @property
+    def architecture(self) -> str:
+        return str(self.get("general.architecture"))
+
+    def get(self, key: str, default: Any = _REQUIRED) -> Any:
+        if key not in self.keys and default is _REQUIRED:
+            raise VlmcError(f"{self.path} lacks the key {key}; convert the model again")
+        return self.keys.get(key, default)
+
+    def setting(self, key: str, default: Any = _REQUIRED) -> Any:
+        """Of the model, whose keys start with its architecture."""
+        prefix = "clip.vision" if self.architecture == "clip" else self.architecture
+        return self.get(f"{prefix}.{key}", default)
+
+    def tensor(self, name: str) -> Tensor:
+        if name not in self.tensors:
+            raise VlmcError(f"{self.path} lacks the tensor {name}; convert the model again")
+        return self.tensors[name]
+
+
+def open_gguf(path: Path) -> GgufFile:
+    first, *others = (_open(path.with_name(name)) for name in names.split_files(path.name))
+    if (count := first.get("split.count", 1) or 1) != 1 + len(others):
+        raise VlmcError(f"{path} is one of {count} files; name them NAME-00001-of-{count:05}.gguf")
+    for other in others:
+        first.tensors.update(other.tensors)
+    if first.get("split.tensors.count", len(first.tensors)) != len(first.tensors):
+        raise VlmcError(f"the parts of {path} do not belong together; download them again")
+    return first
+
+
+def _open(path: Path) -> GgufFile:
+    _require_gguf(path)
+    try:
+        reader = _Reader(path)
+        keys = {key: _value(field) for key, field in reader.fields.items()}
+        tensors = {
+            t.name: Tensor.stored(t.tensor_type, tuple(t.shape[::-1].tolist()), t.data)
+            for t in reader.tensors
+        }
+    except (ValueError, IndexError, KeyError, OverflowError, RecursionError) as error:
+        if unknown := re.search(r"(\d+)\)? is not a valid GGMLQuantizationType", str(error)):
+            problem = f"has tensors of type {unknown[1]}, which vlmc cannot read; get another type"
+        else:
+            problem = f"is truncated or damaged; download it again ({first_line(error)})"
+        raise VlmcError(f"{path} {problem}") from None
+    if reader.byte_order != "I":
+        raise VlmcError(f"{path} is big-endian; get the little-endian file")
+    for name, tensor in tensors.items():
+        try:
+            tensor.row_values(slice(1))
+        except NotImplementedError:
+            problem = f"stores {name} as {tensor.type.name}, which vlmc cannot read"
+            raise VlmcError(f"{path} {problem}; get another type") from None
+    return GgufFile(path, keys, tensors)
+
+
+def _value(field: gguf.ReaderField) -> Any:
+    """An f32 stands for the shortest decimal that rounds to it, which the checkpoint had."""
+    if field.types[-1:] != [gguf.GGUFValueType.FLOAT32]:
+        return field.contents()
+    return np.array(field.contents(), np.float32).astype(str).astype(float).tolist()
+
+
+def _require_gguf(path: Path) -> None:
+    if not path.is_file():
+        raise VlmcError(f"{path} is missing; download it")
+    with path.open("rb") as file:
+        start = file.read(32)
+    if start.startswith(b"version https://git-lfs"):
+        raise VlmcError(f"{path} is a Git LFS pointer, not the file; run `git lfs pull`")
+    if len(start) < 32 and names.is_gguf(path.name):
+        raise VlmcError(f"{path} is truncated or damaged; download it again")
+    if not start.startswith(b"GGUF"):
+        raise VlmcError(f"{path} is a file but not GGUF; give the folder that holds config.json")

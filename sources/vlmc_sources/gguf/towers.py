@@ -1,0 +1,274 @@
+"""An mmproj file's settings and tensors, for each family.
+
+Where the file is silent, the settings are those of the family's published checkpoints.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from vlmc_sources.gguf.file import GgufFile
+from vlmc_sources.gguf.tensor import Tensor, concatenate
+
+Settings = dict[str, Any]
+Tensors = dict[str, Tensor]
+
+_SIGLIP_BLOCK = {
+    "ln1": "layer_norm1",
+    "ln2": "layer_norm2",
+    "attn_q": "self_attn.q_proj",
+    "attn_k": "self_attn.k_proj",
+    "attn_v": "self_attn.v_proj",
+    "attn_out": "self_attn.out_proj",
+    "ffn_up": "mlp.fc1",
+    "ffn_down": "mlp.fc2",
+}
+_QWEN_BLOCK = {"ln1": "norm1", "ln2": "norm2", "attn_qkv": "attn.qkv", "attn_out": "attn.proj"}
+_QWEN2_MERGER = {"v.post_ln": "merger.ln_q", "mm.0": "merger.mlp.0", "mm.2": "merger.mlp.2"}
+_CONNECTOR = "model.connector.modality_projection.proj"
+_QWEN2_PIXELS, _QWEN3_PIXELS = (3136, 12_845_056), (65_536, 16_777_216)
+
+
+@dataclass(frozen=True)
+class Tower:
+    config: Settings  # the top level of config.json, without the decoder's part
+    preprocessor: Settings
+    tensors: Tensors
+    body: str  # the prefix of the decoder's tensors in this family
+    image_markup: tuple[str, str, str]  # the image token, and what stands before and after it
+    processor: Settings = field(default_factory=dict)
+
+
+def _idefics3(file: GgufFile, architecture: str) -> Tower:
+    vision, tensors = _siglip(file, "model.vision_model", {"mm.model.fc": _CONNECTOR})
+    vision["hidden_act"] = "gelu_pytorch_tanh"
+    if np.isclose(vision["layer_norm_eps"], 1e-5):  # what the converter puts for an omitted one
+        vision["layer_norm_eps"] = 1e-6
+    tile, scale = vision["image_size"], file.setting("projector.scale_factor")
+    preprocessor = _colours(file) | {
+        "image_processor_type": "Idefics3ImageProcessor",
+        "size": {"longest_edge": file.setting("preproc_image_size", 4 * tile)},
+        "max_image_size": {"longest_edge": tile},
+    }
+    return Tower(
+        {"model_type": "idefics3", "vision_config": vision, "scale_factor": scale},
+        preprocessor,
+        tensors,
+        "model.text_model",
+        ("", "<image>", ""),
+        {"image_seq_len": (tile // vision["patch_size"] // scale) ** 2},
+    )
+
+def _llava(file: GgufFile, architecture: str) -> Tower:
+    projector = {f"mm.{2 * i}": f"model.multi_modal_projector.linear_{i + 1}" for i in (0, 1)}
+    vision, tensors = _siglip(file, "model.vision_tower", projector)
+    for part, value in (("weight", 1), ("bias", 0)):  # dropped from the file, and never used
+        last_norm = Tensor.of(np.full(vision["hidden_size"], value))
+        tensors.setdefault(f"model.vision_tower.post_layernorm.{part}", last_norm)
+    tile, is_clip = vision["image_size"], "v.class_embd" in file.tensors
+    square = {"height": tile, "width": tile}
+    if is_clip:
+        vision["model_type"] = "clip_vision_model"
+        vision["hidden_act"] = "gelu" if file.get("clip.use_gelu", False) else "quick_gelu"
+        kind, sizes = "CLIP", {"size": {"shortest_edge": tile}, "crop_size": square}
+    else:
+        vision |= {"model_type": "siglip_vision_model", "vision_use_head": False}
+        kind, sizes = "Siglip", {"size": square}
+    layers = file.setting("feature_layer", [-1])
+    strategy = {"vision_feature_select_strategy": "default" if is_clip else "full"}
+    config = strategy | {
+        "model_type": "llava",
+        "vision_config": vision,
+        "vision_feature_layer": layers[0] if len(layers) == 1 else layers,
+        "multimodal_projector_bias": "mm.0.bias" in file.tensors,
+    }
+    preprocessor = _colours(file) | sizes
+    newline = tensors.pop("model.image_newline", None) or tensors.pop("image_newline", None)
+    if newline and (sides := file.setting("image_grid_pinpoints", [])):
+        tensors["model.image_newline"] = newline
+        grids = {"image_grid_pinpoints": np.reshape(sides, (-1, 2)).tolist()}
+        config |= grids | {"model_type": "llava_next" if is_clip else "llava_onevision"}
+        kind, preprocessor = "LlavaNext" if is_clip else "LlavaOnevision", preprocessor | grids
+    processor = strategy | {
+        "patch_size": vision["patch_size"],
+        "num_additional_image_tokens": int(is_clip),
+        "num_image_tokens": (tile // vision["patch_size"]) ** 2,
+    }
+    preprocessor["image_processor_type"] = f"{kind}ImageProcessor"
+    markup = ("", "<image>", "\n")
+    return Tower(config, preprocessor, tensors, "model.language_model", markup, processor)
+
+
+def _qwen2(file: GgufFile, architecture: str) -> Tower:
+    names = {"ffn_up": "mlp.fc1", "ffn_down": "mlp.fc2"}
+    width = file.setting("embedding_length")
+    vision = {
+        "embed_dim": width,
+        "hidden_size": output_width(file),
+        "mlp_ratio": _inner_width(file) // width,
+    }
+    return _qwen(file, "qwen2_vl", vision, _QWEN2_MERGER, names, _QWEN2_PIXELS)
+
+
+def _qwen2_5(file: GgufFile, architecture: str) -> Tower:
+    names = {f"ffn_{part}": f"mlp.{part}_proj" for part in ("gate", "up", "down")}
+    period = file.setting("n_wa_pattern")
+    vision = _qwen_widths(file) | {
+        "fullatt_block_indexes": [*range(period - 1, _depth(file), period)],
+        "window_size": file.setting("window_size", 112),
+    }
+    return _qwen(file, "qwen2_5_vl", vision, _QWEN2_MERGER, names, _QWEN2_PIXELS)
+
+
+def _qwen3(file: GgufFile, architecture: str) -> Tower:
+    parts = {"norm": "norm", "fc1": "linear_fc1", "fc2": "linear_fc2"}
+    outer = {"v.post_ln": "merger.norm", "mm.0": "merger.linear_fc1", "mm.2": "merger.linear_fc2"}
+    outer["v.position_embd"] = "pos_embed"
+    for number, depth in enumerate(deepstack_layers(file)):
+        for stored, name in parts.items():
+            outer[f"v.deepstack.{depth}.{stored}"] = f"deepstack_merger_list.{number}.{name}"
+    vision = _qwen_widths(file) | {
+        "num_position_embeddings": file.tensor("v.position_embd.weight").outputs,
+        "deepstack_visual_indexes": deepstack_layers(file),
+    }
+    kind = {"qwen3vl": "qwen3_vl", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}[architecture]
+    names = {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
+    return _qwen(file, kind, vision, outer, names, _QWEN3_PIXELS)
+
+
+# For each projector type: its reader, and the architectures of the text files that it goes with.
+PROJECTORS: dict[str, tuple[Callable[[GgufFile, str], Tower], tuple[str, ...]]] = {
+    "idefics3": (_idefics3, ("llama",)),
+    "mlp": (_llava, ("llama", "qwen2")),
+    "qwen2vl_merger": (_qwen2, ("qwen2vl",)),
+    "qwen2.5vl_merger": (_qwen2_5, ("qwen2vl",)),
+    "qwen3vl_merger": (_qwen3, ("qwen3vl", "qwen35", "qwen35moe")),
+}
+
+
+def projector_type(file: GgufFile) -> str:
+    """The oldest LLaVA files name none."""
+    return str(file.get("clip.projector_type", file.setting("projector_type", "mlp")))
+
+
+def output_width(file: GgufFile) -> int:
+    last = "mm.model.fc.weight" if projector_type(file) == "idefics3" else "mm.2.weight"
+    return file.tensor(last).outputs
+
+
+def deepstack_layers(file: GgufFile) -> list[int]:
+    return [depth for depth, taken in enumerate(file.setting("is_deepstack_layers", [])) if taken]
+
+
+def _siglip(file: GgufFile, prefix: str, projector: Mapping[str, str]) -> tuple[Settings, Tensors]:
+    vision = {
+        "hidden_size": file.setting("embedding_length"),
+        "intermediate_size": _inner_width(file),
+        "num_hidden_layers": _depth(file),
+        "num_attention_heads": file.setting("attention.head_count"),
+        "image_size": file.setting("image_size"),
+        "patch_size": file.setting("patch_size"),
+        "layer_norm_eps": file.setting("attention.layer_norm_epsilon"),
+    }
+    outer = {
+        "v.patch_embd": "embeddings.patch_embedding",
+        "v.position_embd": "embeddings.position_embedding",
+        "v.class_embd": "embeddings.class_embedding",
+        "v.pre_ln": "pre_layrnorm",
+        "v.post_ln": "post_layernorm",
+    }
+    modules = outer | _block_names(file, "encoder.layers", _SIGLIP_BLOCK)
+    names = {stored: f"{prefix}.{name}" for stored, name in modules.items()} | dict(projector)
+    used = {name: t for name, t in file.tensors.items() if not name.startswith("v.head.")}
+    return vision, _renamed(used, names)
+
+
+def _qwen(
+    file: GgufFile,
+    kind: str,
+    vision: Settings,
+    outer: Mapping[str, str],
+    mlp: Mapping[str, str],
+    pixels: tuple[int, int],
+) -> Tower:
+    patch, merge = file.setting("patch_size"), file.setting("spatial_merge_size", 2)
+    vision = vision | {
+        "depth": _depth(file),
+        "num_heads": file.setting("attention.head_count"),
+        "patch_size": patch,
+        "spatial_merge_size": merge,
+    }
+    tensors = dict(file.tensors)
+    frames = [tensors.pop(f"v.patch_embd.weight{end}").values() for end in ("", ".1")]
+    tensors["v.patch_embd.weight"] = Tensor.of(np.stack(frames, axis=2))
+    for name in [name for name in tensors if ".attn_q." in name]:
+        thirds = [tensors.pop(name.replace("_q.", f"_{part}.")) for part in "qkv"]
+        tensors[name.replace("_q.", "_qkv.")] = concatenate(thirds)
+    modules = {"v.patch_embd": "patch_embed.proj", **outer}
+    modules |= _block_names(file, "blocks", _QWEN_BLOCK | dict(mlp))
+    preprocessor = _colours(file) | {
+        "image_processor_type": "Qwen2VLImageProcessor",
+        "patch_size": patch,
+        "merge_size": merge,
+        "size": {
+            "shortest_edge": file.setting("image_min_pixels", pixels[0]),
+            "longest_edge": file.setting("image_max_pixels", pixels[1]),
+        },
+    }
+    return Tower(
+        {"model_type": kind, "vision_config": vision},
+        preprocessor,
+        _renamed(tensors, {stored: f"model.visual.{name}" for stored, name in modules.items()}),
+        "model.language_model",
+        ("<|vision_start|>", "<|image_pad|>", "<|vision_end|>"),
+    )
+
+
+def _qwen_widths(file: GgufFile) -> Settings:
+    return {
+        "hidden_size": file.setting("embedding_length"),
+        "intermediate_size": _inner_width(file),
+        "out_hidden_size": output_width(file),
+    }
+
+
+def _colours(file: GgufFile) -> Settings:
+    return {key: file.setting(key) for key in ("image_mean", "image_std")}
+
+
+def _depth(file: GgufFile) -> int:
+    """By its tensors, since some files count a dropped last block."""
+    return sum(bool(re.fullmatch(r"v\.blk\.\d+\.ln1\.weight", name)) for name in file.tensors)
+
+
+def _inner_width(file: GgufFile) -> int:
+    """The file's own key for this is wrong in some families."""
+    shape = file.tensor("v.blk.0.ffn_up.weight").shape
+    return shape[1] if _is_swapped(file) else shape[0]
+
+
+def _is_swapped(file: GgufFile) -> bool:
+    """Old files call the MLP's first product `ffn_down`, and no key says so."""
+    return bool(file.tensor("v.blk.0.ffn_up.weight").shape[1] != file.setting("embedding_length"))
+
+
+def _block_names(file: GgufFile, prefix: str, names: Mapping[str, str]) -> dict[str, str]:
+    if _is_swapped(file):
+        names = {**names, "ffn_up": names["ffn_down"], "ffn_down": names["ffn_up"]}
+    return {
+        f"v.blk.{depth}.{stored}": f"{prefix}.{depth}.{name}"
+        for depth in range(_depth(file))
+        for stored, name in names.items()
+    }
+
+
+def _renamed(tensors: Tensors, modules: Mapping[str, str]) -> Tensors:
+    """A name that is not known stays, for the family's reader to refuse."""
+    renamed = {}
+    for name, tensor in tensors.items():
+        module = re.sub(r"\.(weight|bias)$", "", name)
+        renamed[modules.get(module, module) + name.removeprefix(module)] = tensor
+    return renamed

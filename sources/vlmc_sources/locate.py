@@ -1,0 +1,114 @@
+"""Turns what the user typed into local files: a checkpoint's folder, or a pair of GGUF files."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from glob import escape
+from pathlib import Path
+
+from vlmc.artifact import hub
+from vlmc.artifact.manifest import Source
+from vlmc.errors import VlmcError
+from vlmc_sources.gguf import names
+
+_SETTINGS = ("*.json", "*.jinja", "merges.txt")
+_ADAPTER = ("adapter_config.json", "adapter_model.safetensors")
+
+
+@dataclass(frozen=True)
+class GgufPair:
+    text: Path  # the first file, if it is split
+    mmproj: Path | None
+
+
+@dataclass(frozen=True)
+class Located:
+    files: Path | GgufPair
+    name: str  # for the artifact
+    origin: Source  # it records no local path
+
+
+def locate(
+    model: str, mmproj: Path | None = None, check: Callable[[Path], None] = lambda settings: None
+) -> Located:
+    """`check` gets a hub checkpoint's settings, and can refuse it before its weights download."""
+    path, (stem, _, tag) = Path(model), model.rpartition(":")
+    if path.is_file():
+        return _local_pair(path, mmproj)
+    if path.is_dir():
+        return _in_folder(path, None, mmproj)
+    if stem and Path(stem).is_dir():
+        return _in_folder(Path(stem), tag, mmproj)
+    if path.suffix.lower() == ".gguf":
+        raise VlmcError(f"{model} does not exist")
+    if not hub.is_hub_id(model):
+        raise VlmcError(f"{model} is neither a folder nor a hub id (owner/name)")
+    return _on_hub(hub.HubId.parse(model), mmproj, check)
+
+
+def checkpoint_folder(model: str) -> Path:
+    """For a model that is known not to be GGUF files."""
+    files = locate(model).files
+    assert isinstance(files, Path)
+    return files
+
+
+def adapter_folder(adapter: str) -> Path:
+    if Path(adapter).is_dir():
+        return Path(adapter)
+    if not hub.is_hub_id(adapter):
+        raise VlmcError(f"the adapter {adapter} is neither a folder nor a hub id (owner/name)")
+    return hub.download(hub.HubId.parse(adapter), _ADAPTER)
+
+
+def _local_pair(text: Path, mmproj: Path | None) -> Located:
+    name = names.model_stem(text.name)
+    return Located(GgufPair(text, mmproj), name, Source(kind="file", name=text.name))
+
+
+def _in_folder(folder: Path, tag: str | None, mmproj: Path | None) -> Located:
+    listing = _listing(folder)
+    if not _means_gguf(listing, tag):
+        _refuse_mmproj(mmproj, str(folder))
+        name = folder.resolve().name if folder.name in ("", "..") else folder.name
+        return Located(folder, name, Source(kind="folder", name=name))
+    text = names.choose_text(listing, tag, str(folder))
+    mmproj = mmproj or folder / names.choose_mmproj(listing, text, str(folder))
+    return _local_pair(folder / text, mmproj)
+
+
+def _on_hub(wanted: hub.HubId, mmproj: Path | None, check: Callable[[Path], None]) -> Located:
+    folder = hub.download(wanted, _SETTINGS)
+    pinned = wanted._replace(revision=folder.name)  # a snapshot is named by its commit
+    listing, architecture = hub.look_up(pinned) or (_listing(folder), None)
+    if not _means_gguf(listing, wanted.tag):
+        _refuse_mmproj(mmproj, wanted.repository)
+        check(folder)
+        hub.download(pinned, ["model*.safetensors"])
+        origin = Source(kind="hub", name=wanted.repository, revision=pinned.revision)
+        return Located(folder, Path(wanted.repository).name, origin)
+    if architecture:
+        names.require_supported(architecture, wanted.repository)
+    text = names.choose_text(listing, wanted.tag, wanted.repository)
+    needed = names.split_files(text)
+    if mmproj is None:
+        needed.append(names.choose_mmproj(listing, text, wanted.repository))
+        mmproj = folder / needed[-1]
+    hub.download(pinned, [*map(escape, needed)])
+    origin = Source(kind="hub", name=f"{wanted.repository}/{text}", revision=pinned.revision)
+    return Located(GgufPair(folder / text, mmproj), names.model_stem(text), origin)
+
+
+def _listing(folder: Path) -> list[str]:
+    """Large GGUF files are published in a subfolder for each type."""
+    paths = [*folder.glob("*"), *folder.glob("*/*.gguf")]
+    return [path.relative_to(folder).as_posix() for path in paths]
+
+
+def _means_gguf(listing: Sequence[str], tag: str | None) -> bool:
+    has_safetensors = any(name.endswith(".safetensors") for name in listing)
+    return bool(tag) or (any(map(names.is_gguf, listing)) and not has_safetensors)
+
+
+def _refuse_mmproj(mmproj: Path | None, where: str) -> None:
+    if mmproj:
+        raise VlmcError(f"--mmproj goes with a GGUF file, and {where} is a checkpoint")

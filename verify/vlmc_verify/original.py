@@ -1,0 +1,54 @@
+"""Gets what an artifact was compiled from into transformers."""
+
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from vlmc.errors import VlmcError, first_line
+from vlmc_sources.gguf.model import read_gguf
+from vlmc_sources.gguf.tensor import Tensor
+from vlmc_sources.locate import adapter_folder, locate
+from vlmc_verify.reference import Reference
+
+
+@dataclass(frozen=True)
+class Original:
+    model: str
+    mmproj: Path | None = None
+    lora: str | None = None
+
+    def load(self) -> Reference:
+        files = locate(self.model, self.mmproj).files
+        if isinstance(files, Path):
+            reference = Reference(files)
+        else:
+            gguf = read_gguf(files)
+            with tempfile.TemporaryDirectory() as folder:
+                gguf.write_settings(Path(folder))
+                reference = Reference(Path(folder), _dequantized(gguf.tensors))
+        if self.lora:
+            _apply_adapter(reference, adapter_folder(self.lora))
+        return reference
+
+
+def _dequantized(tensors: Mapping[str, Tensor]) -> dict[str, torch.Tensor]:
+    """By the `gguf` package, which shares no code with the kernels' formats."""
+    values = {name: tensor.values() for name, tensor in tensors.items()}
+    for name in [name for name in values if name.endswith("experts.gate_proj")]:
+        halves = values.pop(name), values.pop(name.replace("gate_proj", "up_proj"))
+        values[name.replace("gate_proj", "gate_up_proj")] = np.concatenate(halves, axis=1)
+    return {name: torch.from_numpy(array) for name, array in values.items()}
+
+
+def _apply_adapter(reference: Reference, folder: Path) -> None:
+    """PEFT changes the model's layers in place."""
+    from peft import PeftModel
+
+    try:
+        PeftModel.from_pretrained(reference.model, folder)
+    except Exception as error:  # it raises whatever its loaders do
+        raise VlmcError(f"PEFT cannot load {folder}: {first_line(error)}") from None
