@@ -2,6 +2,7 @@
 
 import ctypes
 import subprocess
+from functools import partial
 from importlib.resources import files
 
 import gguf
@@ -9,13 +10,14 @@ import llama_cpp
 import numpy as np
 
 import models
+from support.manifests import decoder_bytes
+from support.llama_cpp import quantize
 from support.pictures import user
 from vlmc.artifact.reader import Artifact
+from vlmc.backend.cores import default_threads
 from vlmc.engine.engine import Engine
 from vlmc.engine.sampling import log_softmax
-from vlmc.progress import Progress
 from vlmc.prompt.messages import read_messages
-from vlmc_compiler.calibration.calibrate import draw_samples
 from vlmc_verify import probe
 from vlmc_verify.reference import Reference
 
@@ -66,7 +68,7 @@ def our_logits(artifact, expected):
 
 def llama_logits(path, expected, image_token):
     """It gets transformers' exact image rows, so only its decoder's rounding counts against it."""
-    model = llama_cpp.Llama(str(path), n_ctx=512, logits_all=True, verbose=False)
+    model = llama_cpp.Llama(str(path), n_ctx=512, n_threads=default_threads(), logits_all=True, verbose=False)
     for wanted in expected:
         model.reset()
         tokens = [*wanted.tokens, *wanted.answer[:-1]]
@@ -90,20 +92,17 @@ def feed_rows(model, rows):
     model.n_tokens += len(rows)
 
 
-def write_peer_files(folder):
+def write_peer_files(samples, tokenizer, folder):
     """Its importance matrix comes from the samples that vlmc calibrates on."""
     folder.mkdir(parents=True, exist_ok=True)
-    artifact, source = models.artifact("smolvlm"), models.gguf("smolvlm") / "f16.gguf"
-    tokenizer = Engine(Artifact(artifact)).prompts.tokenizer
-    samples = draw_samples(artifact, None, Progress(quiet=True))
+    source = models.gguf("smolvlm") / "f16.gguf"
     texts = (tokenizer.decode([*sample.prompt.tokens, *sample.answer]) for sample in samples)
     (folder / "samples.txt").write_text("\n".join(texts))
     imatrix = folder / "imatrix.gguf"
     measure = "-m", source, "-f", folder / "samples.txt", "-o", imatrix, "--process-output"
     subprocess.run(["llama-imatrix", *measure], check=True, capture_output=True)
     for kind in TYPES:
-        command = "llama-quantize", "--imatrix", imatrix, source, folder / f"{kind}.gguf", kind
-        subprocess.run(command, check=True, capture_output=True)
+        quantize(source, folder / f"{kind}.gguf", kind, "--imatrix", imatrix)
 
 
 def mean_kl(logits, expected):
@@ -114,7 +113,8 @@ def mean_kl(logits, expected):
 def measure(table):
     engine = Engine(Artifact(models.artifact("smolvlm")))
     expected = list(reference_answers(engine))
-    folder = models.once(models.HOME / "smolvlm-imatrix", write_peer_files)
+    write = partial(write_peer_files, models.samples("smolvlm"), engine.prompts.tokenizer)
+    folder = models.once(models.HOME / "smolvlm-imatrix", write)
     theirs, ours = {}, {}
     for kind in TYPES:
         path = folder / f"{kind}.gguf"
@@ -123,7 +123,7 @@ def measure(table):
         theirs[kind] = size / 1e6, mean_kl(logits, expected)
     for quant in ("q4", "q5", "q6", "q8"):
         artifact = models.artifact("smolvlm", quant)
-        size, kl = models.decoder_bytes(artifact) / 1e6, mean_kl(our_logits(artifact, expected), expected)
+        size, kl = decoder_bytes(artifact) / 1e6, mean_kl(our_logits(artifact, expected), expected)
         ours[quant] = size, kl
         best = min((kind for kind in TYPES if theirs[kind][0] <= size), key=lambda k: theirs[k][1])
         against = f"{best} {theirs[best][1]:.4f} at {theirs[best][0]:.0f} MB"

@@ -12,6 +12,7 @@ from statistics import median
 
 import numpy as np
 
+import accuracy
 import load
 import models
 import peers
@@ -30,6 +31,7 @@ from peers import (
     square,
     text_runs,
 )
+from support.manifests import decoder_bytes
 from support.commands import VLMC, vlmc
 from table import Table, in_turn, medians
 from vlmc.artifact.reader import Artifact
@@ -55,7 +57,7 @@ print(tokenizer.decode(model.generate(**inputs, max_new_tokens=1)[0, -1]), flush
 
 def step_bytes(artifact, context):
     """The weights and cache that one decode step of a model with a tied head reads."""
-    total, language = models.decoder_bytes(artifact), Artifact(artifact).manifest.language
+    total, language = decoder_bytes(artifact), Artifact(artifact).manifest.language
     for layer in language.layers:
         units = context / language.page_rows if layer.storage == "paged" else 1
         total += units * sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in layer.tensors)
@@ -139,19 +141,6 @@ def q4(table):
         table.faster(
             "SmolVLM q4: decode", medians(text_runs(texts, 32, TOKENS), "decode_tok_s"), 1.2
         )
-        with contender(Transformers, models.checkpoint("smolvlm")) as reference:
-            answers = [reference("greedy", question, 80) for question in QUESTIONS]
-        expected = log_softmax(np.concatenate([logits for _, _, logits in answers]))
-        kl = []
-        for call in list(texts.values())[:2]:
-            rows = [call("logits", prompt, answer[:-1]) for prompt, answer, _ in answers]
-            kl.append((np.exp(expected) * (expected - log_softmax(np.vstack(rows)))).sum(1).mean())
-    work = f"SmolVLM q4: mean KL over {len(expected)} tokens"
-    table.row(work, f"{kl[0]:.3f}", f"Q4_0 {kl[1]:.3f}", kl[0] / kl[1], 1, True)
-    ours = models.decoder_bytes(artifact) / 1e6
-    theirs = (models.gguf("smolvlm") / "q4_0.gguf").stat().st_size / 1e6
-    work = "SmolVLM q4: decoder size"
-    table.row(work, f"{ours:.0f} MB", f"Q4_0 {theirs:.0f} MB", ours / theirs, 1.1, True)
 
 
 def speculation(table):
@@ -205,6 +194,7 @@ def sampling(table):
 TARGET_PARTS = {
     "smolvlm": peers.smolvlm,
     "tower": peers.tower,
+    "gguf": peers.same_gguf,
     "interleave": partial(peers.real_size, "interleave"),
     "qwen3.5": partial(peers.real_size, "qwen3.5"),
 }
@@ -213,6 +203,7 @@ HOST_PARTS = {
     "start": start_up,
     "memory": memory_growth,
     "q4": q4,
+    "accuracy": accuracy.measure,
     "speculation": speculation,
     "sampling": sampling,
     "server": lambda table: serving.measure(table, SLOW_ROUNDS),

@@ -46,12 +46,6 @@ class Vlmc:
     def text(self, length, tokens):
         return self._timing(workloads.text_request(self.engine, length, tokens))
 
-    def logits(self, prompt, continuation):
-        from vlmc.prompt.prepared import text_prompt
-        from vlmc_verify.probe import forced_logits
-
-        return forced_logits(self.engine, text_prompt(prompt), continuation)
-
     def answers(self, questions, tokens, temperature):
         """The answers, and their decode rate."""
         self.engine.forget()
@@ -116,14 +110,6 @@ class LlamaCpp:
         self.model.eval(workloads.filler_tokens(length))
         return self._decode(start, tokens)
 
-    def logits(self, prompt, continuation):
-        self.model.reset()
-        rows = []
-        for tokens in (prompt, *([token] for token in continuation)):
-            self.model.eval(tokens)
-            rows.append(self._last_logits().copy())
-        return np.stack(rows)
-
     def _decode(self, start, tokens):
         """A bare loop, so that the binding's sampling and detokenising do not count against it."""
         arrivals, prompt_tokens = [time.perf_counter()], self.model.n_tokens
@@ -164,11 +150,6 @@ class Transformers:
             **inputs, min_new_tokens=tokens, max_new_tokens=tokens, logits_processor=[stamp]
         )
         return from_arrivals(start, arrivals, inputs["input_ids"].shape[1])
-
-    def greedy(self, question, tokens):
-        messages = [{"role": "user", "content": [{"type": "text", "text": question}]}]
-        expected = self.reference.run(messages, [], {}, tokens)
-        return expected.tokens, expected.answer, expected.logits
 
 
 class TorchTower:

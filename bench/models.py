@@ -1,6 +1,7 @@
 """The checkpoints and artifacts that the benchmark runs, built under .bench/ on first use."""
 
 import json
+import shutil
 from functools import cache, partial
 from pathlib import Path
 
@@ -9,10 +10,16 @@ from support.real_sizes import REAL_SIZES
 from vlmc_sources.locate import checkpoint_folder
 from vlmc.artifact.reader import Artifact
 from vlmc_compiler.pipeline import compile_model
-from vlmc_compiler.targets import host_target
+from vlmc_compiler.targets import TARGETS, host_target
+from vlmc.progress import Progress
+from vlmc_compiler.building import Builder
+from vlmc_compiler.calibration.calibrate import Calibration, calibrate, draw_samples
+from vlmc_compiler.checkpoint.opening import open_checkpoint
+from vlmc_compiler.weights.recipe import LOW_BITS
 
 HOME = Path(".bench")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+_QUIET = Progress(quiet=True)
 
 
 def checkpoint(name):
@@ -24,7 +31,7 @@ def checkpoint(name):
 def gguf(name):
     import gguf_files
 
-    return once(HOME / f"{name}-gguf", lambda folder: gguf_files.convert(checkpoint(name), folder))
+    return once(HOME / f"{name}-gguf", lambda folder: gguf_files.write(checkpoint(name), folder))
 
 
 def artifact(name, quant="q8", target=None):
@@ -35,16 +42,31 @@ def artifact(name, quant="q8", target=None):
 def _compiled(name, quant, target):
     """Compiled afresh in each run, so that it is today's code that is timed."""
     output = HOME / f"{name}-{quant}-{target}"
-    return compile_model(
-        str(checkpoint(name)), output, quant, targets=[target], module_cache=HOME / "modules"
-    )
+    shutil.rmtree(output, ignore_errors=True)
+    output.mkdir(parents=True)
+    calibration = _calibration(name) if quant in LOW_BITS else Calibration()
+    builder = Builder(open_checkpoint(str(checkpoint(name))), HOME / "modules", None, _QUIET)
+    builder.write(output, [TARGETS[target]], quant, calibration)
+    return output
 
 
-def decoder_bytes(artifact):
-    weights = Artifact(artifact).map("weights.safetensors")
-    header = json.loads(bytes(weights[8 : 8 + int.from_bytes(weights[:8], "little")]))
-    parts = "language_model", "text_model", "lm_head"
-    return sum(t["shape"][0] for name, t in header.items() if any(part in name for part in parts))
+@cache
+def samples(name):
+    return draw_samples(artifact(name), None, _QUIET)
+
+
+@cache
+def _calibration(name):
+    """`vlmc compile` would measure the same again for each width."""
+    (scratch := HOME / f"{name}-feedback").mkdir(exist_ok=True)
+    decoder = open_checkpoint(str(checkpoint(name))).graphs.decoder
+    return calibrate(decoder, samples(name), scratch, _QUIET)
+
+
+def from_gguf(name, kind, target):
+    folder, output = gguf(name), HOME / f"{name}-{kind}-{target}"
+    options = {"targets": [target], "module_cache": HOME / "modules"}
+    return compile_model(str(folder / f"{kind}.gguf"), output, mmproj=folder / "tower.gguf", **options)
 
 
 def once(folder, build):

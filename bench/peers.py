@@ -92,6 +92,24 @@ def real_size(name, table, target):
         table.faster(f"{LABELS[name]}, {target}: decode", rates, 1)
 
 
+def same_gguf(table, target):
+    """Both engines run one Q4_K_M file."""
+    folder, artifact = models.gguf("qwen3.5"), models.from_gguf("qwen3.5", "q4_k_m", target)
+    files, work = (folder / "q4_k_m.gguf", folder / "tower.gguf"), f"Qwen3.5-0.8B Q4_K_M, {target}"
+    with ExitStack() as stack:
+        ours = stack.enter_context(contender(Vlmc, artifact))
+        with contender(LlamaCpp, *files, environment=environment(target)) as llama:
+            engines = {"vlmc": ours, "llama.cpp": llama}
+            calls = {n: partial(c, "image", IMAGES["qwen3.5"], 1) for n, c in engines.items()}
+            table.sooner(f"{work}: first token", medians(in_turn(5, **calls), "ttft_s"), 2)
+        texts = {"vlmc": ours} | llama_variants(stack, "qwen3.5", "q4_k_m", environment(target))
+        rates = medians(text_runs(texts, 32, TOKENS // 2, 5), "decode_tok_s")
+        table.faster(f"{work}: decode", rates, 1.2)
+    size = (artifact / "weights.safetensors").stat().st_size / 1e6
+    theirs = sum(path.stat().st_size for path in files) / 1e6
+    table.row(f"{work}: weights", f"{size:.0f} MB", f"{theirs:.0f} MB", size / theirs, 1.15, True)
+
+
 def tower(table, target):
     """One tile of a photo that OpenVINO's calibration did not see."""
     from smolvlm_tower import photo_tile

@@ -16,7 +16,7 @@ import numpy as np
 import models
 from vlmc.artifact import manifest
 from vlmc.artifact.reader import Artifact
-from vlmc_compiler import pipeline
+from vlmc_compiler import building, pipeline
 from vlmc_compiler.codegen.calls import Calls
 from vlmc_compiler.codegen.emitter import Kernel
 from vlmc_compiler.codegen.values import Type, Value
@@ -81,7 +81,7 @@ def _write_zeros(path, parameters, advance):
 
 class TimedBuild:
     def __init__(self, checkpoint):
-        self.labels, numbers, dispatch, describe = {}, {}, Calls.dispatch, pipeline._describe
+        self.labels, numbers, dispatch, describe = {}, {}, Calls.dispatch, building._describe
 
         def timed_dispatch(calls, kernel, rows, /, **operands):
             number = numbers.setdefault((kernel, rows), len(numbers) + 1)
@@ -96,7 +96,7 @@ class TimedBuild:
 
         with (
             mock.patch.object(Calls, "dispatch", timed_dispatch),
-            mock.patch.multiple(pipeline, write_weights=_write_zeros, _describe=describe_unhashed),
+            mock.patch.multiple(building, write_weights=_write_zeros, _describe=describe_unhashed),
         ):
             output, cache = models.HOME / "timed", models.HOME / "modules"
             self.artifact = Artifact(

@@ -47,7 +47,7 @@ class Builder:
         self, folder: Path, targets: Sequence[CpuTarget], quant: Quant, calibration: Calibration
     ) -> None:
         layers = len(self.checkpoint.graphs.decoder.layers)
-        formats, builds = QuantRecipe(quant, layers, bits=calibration.bits), []
+        formats, builds = QuantRecipe(quant, layers, bits=calibration.bits(quant)), []
         for target in targets:
             if target.needs_self_test and target in runnable_targets():
                 with self.progress.phase(f"Test the {target.name} kernels on this CPU"):

@@ -55,13 +55,13 @@ def compile_model(
     with staged(output) as staging, tempfile.TemporaryDirectory(dir=staging) as scratch:
         plan = Calibration()
         if calibration and quant in LOW_BITS:
-            plan = _calibrate(builder, questions, LOW_BITS[quant], Path(scratch))
+            plan = _calibrate(builder, questions, Path(scratch))
         builder.write(staging, chosen, quant, plan)
     return output
 
 
 def _calibrate(
-    builder: Builder, questions: Sequence[Question] | None, bits: int, scratch: Path
+    builder: Builder, questions: Sequence[Question] | None, scratch: Path
 ) -> Calibration:
     progress = builder.progress
     drafter = replace(builder, emit_mlir=None, progress=Progress(quiet=True))
@@ -69,4 +69,4 @@ def _calibrate(
         with progress.phase("Build an 8-bit draft"):
             drafter.write(Path(draft), [host_target()], "q8", Calibration())
         samples = draw_samples(Path(draft), questions, progress)
-    return calibrate(builder.checkpoint.graphs.decoder, samples, bits, scratch, progress)
+    return calibrate(builder.checkpoint.graphs.decoder, samples, scratch, progress)

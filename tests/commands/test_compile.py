@@ -179,11 +179,41 @@ def per_expert_tensors(tensors):
     return tensors
 
 
+def renamed(old, new):
+    return retensor(lambda tensors: {name.replace(old, new): t for name, t in tensors.items()})
+
+
+def as_unsloth_saves(folder):
+    renamed("model.language_model.", "model." + "language_model." * 3)(folder)
+    renamed("model.visual.", "model.language_model.visual.")(folder)
+
+
+def two_shards_where_four_are_named(folder, without=None):
+    tensors = load_file(folder / "model.safetensors")
+    (folder / "model.safetensors").unlink()
+    names = [name for name in tensors if name != without]
+    for half in (0, 1):
+        shard = {name: tensors[name] for name in names[half::2]}
+        save_file(shard, folder / f"model-{half + 1:05}-of-00002.safetensors")
+    homes = {name: f"model-{1 + i % 4:05}-of-00004.safetensors" for i, name in enumerate(tensors)}
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": homes}))
+
+
+def test_a_stale_index_does_not_hide_an_absent_tensor(folder):
+    two_shards_where_four_are_named(folder, without=NORM)
+    with pytest.raises(ModelError, match=f"no tensor {NORM}"):
+        read_model(read_source(folder))
+
+
 @pytest.mark.parametrize(
     ("name", "change"),
     [
         *((name, as_transformers_resaves) for name in specs.SPECS),
         ("qwen3_5_moe", retensor(per_expert_tensors)),
+        ("qwen3_5", renamed("model.visual.", "model.language_model.visual.")),
+        ("qwen3_5", renamed("model.language_model.", "model." + "language_model." * 3)),
+        ("qwen3_5", as_unsloth_saves),
+        ("qwen3_5", two_shards_where_four_are_named),
     ],
 )
 def test_new_spellings_and_prefixes_give_the_same_model(zoo, tmp_path, name, change):
@@ -272,12 +302,33 @@ def test_builds_are_reproducible_and_a_fine_tune_reuses_the_modules(zoo, folder,
     [
         ("owner/gated", "is gated; accept its terms"),
         ("owner/mistyped", "check its spelling"),
+        ("owner/model@v2", "has no revision v2"),
+        ("owner/model:Q9", "has no GGUF file"),
         ("no such folder", "neither a folder nor a hub id"),
     ],
 )
 def test_hub_ids_that_fail(tmp_path, model, named):
-    with local_hub(tmp_path, {}) as environment:
+    with local_hub(tmp_path, {"owner/model": {}}) as environment:
         assert named in refusal("compile", model, env=environment, cwd=tmp_path)
+
+
+def test_a_revision_is_pinned_and_its_commit_recorded(folder, tmp_path):
+    with local_hub(tmp_path, {"owner/model": {p.name: p for p in folder.iterdir()}}) as environment:
+        vlmc("compile", "owner/model@v1", env=environment, cwd=tmp_path)
+    source = json.loads((tmp_path / "artifacts/model/manifest.json").read_text())["source"]
+    assert source == {"kind": "hub", "name": "owner/model", "revision": "a" * 40}
+    assert [path.name for path in tmp_path.glob("hub/**/refs/*")] == ["v1"]
+
+
+@pytest.mark.parametrize(
+    "named", [name for name in BROKEN if name.startswith(("model_type", "quantised with awq"))]
+)
+def test_a_hub_id_is_refused_before_its_weights_download(folder, tmp_path, named):
+    BROKEN[named](folder)
+    with local_hub(tmp_path, {"owner/model": {p.name: p for p in folder.iterdir()}}) as environment:
+        assert named in refusal("compile", "owner/model", env=environment, cwd=tmp_path)
+    downloaded = {path.name for path in tmp_path.glob("hub/**/snapshots/*/*")}
+    assert "config.json" in downloaded and "model.safetensors" not in downloaded
 
 
 def test_no_network(tmp_path):

@@ -13,7 +13,7 @@ from support import specs
 from support.checkpoints import write_checkpoint
 from support.commands import refusal, vlmc
 from support.hub import local_hub
-from support.llama_cpp import NEEDS_CONVERTER, SOURCE, conversion, convert, pair, rewrite
+from support.llama_cpp import NEEDS_CONVERTER, SOURCE, conversion, convert, pair, rewrite, unmerged
 from support.models import assert_same_model
 from support.pictures import picture, user
 from vlmc import VlmcError
@@ -89,6 +89,13 @@ def test_reads_as_the_original_checkpoint(files, name):
     assert ids[0] == ids[1]
 
 
+def test_both_layouts_of_qwen3_5_read_alike(files, tmp_path):
+    text, mmproj = pair(files / "qwen3_5")
+    older = unmerged(text, tmp_path / "older.gguf")
+    assert "blk.0.ssm_beta.weight" in open_gguf(older).tensors.keys() - open_gguf(text).tensors.keys()
+    assert_same_model(*(open_checkpoint(str(path), mmproj).graphs for path in (text, older)))
+
+
 @pytest.mark.parametrize("name", FAMILIES)
 def test_transformers_takes_the_files_weights(files, name):
     from vlmc_verify.reference import Reference
@@ -142,7 +149,7 @@ def retyped(source, target, kinds):
         if kind.name == "Q8_0":
             values, kind = gguf.dequantize(data, kind), gguf.GGMLQuantizationType[next(turns)]
             data = random_records(kind, values)
-        return name, data, kind
+        return [(name, data, kind)]
 
     return rewrite(source, target, tensors=change)
 

@@ -92,13 +92,20 @@ def convert(source, folder, names, bits, nested=False):
 def test_reads_what_mlx_dequantises(zoo, tmp_path, name, bits):
     nested = name == "llava" and bits == 8
     floats = convert(zoo.checkpoint(name), tmp_path / "mlx", NAMES[name], bits, nested)
-    assert_same_model(*(read_model(read_source(f)) for f in (tmp_path / "mlx", floats)), 1e-6)
+    ours, expected = (read_model(read_source(f)) for f in (tmp_path / "mlx", floats))
+    assert_same_model(ours, expected, 1e-6)
+    for part in ours.decoder.layers[0].mixer.project.matrix.fused:
+        blocks = part.encoding.read(np.arange(part.outputs))
+        assert blocks.format.bits == bits and np.array_equal(blocks.values(), part.load())
 
 
 @pytest.mark.slow
-def test_compiles_and_equals_transformers_on_the_same_values(zoo, tmp_path):
+@pytest.mark.parametrize("quant", ["f32", None])
+def test_compiles_and_equals_transformers_on_the_same_values(zoo, tmp_path, quant):
     floats = convert(zoo.checkpoint("qwen3_vl"), tmp_path / "mlx", QWEN, 4)
-    artifact = compile_model(str(tmp_path / "mlx"), tmp_path / "a", "f32", module_cache=zoo.modules)
+    artifact = compile_model(str(tmp_path / "mlx"), tmp_path / "a", quant, module_cache=zoo.modules)
+    [formats] = Artifact(artifact).manifest.matrices.values()
+    assert ("int4-block32-minimum" in formats.values()) == (quant is None)
     outcomes = compare(Engine(Artifact(artifact)), Reference(floats), [user(picture(99, 70), "?")])
     assert Report({"image": outcomes}).first_difference is None
 

@@ -10,8 +10,13 @@ import pytest
 
 import vlmc
 from support.pictures import user
-from support.recorded import RecordedReference
+from support.recorded import RecordedReference, recorded_artifact
+from support.commands import vlmc as vlmc_command
+from support.manifests import decoder_bytes
 from support.servers import serving
+from vlmc.artifact.reader import Artifact
+from vlmc.engine.engine import Engine
+from vlmc_compiler.pipeline import compile_model
 from vlmc_verify.report import Report
 from vlmc_verify.verify import compare
 
@@ -45,17 +50,16 @@ def test_f32_equals_transformers(zoo, reference):
         assert outcomes["greedy tokens"].figures["equal"] == outcomes["greedy tokens"].figures["of"]
 
 
-def test_q8_stays_close_over_several_photos(zoo, reference):
-    engine = zoo.engine("real")
+def over_photos(engine, reference, *, tiled):
+    """A report, and the pooled share of equal top tokens and KL."""
     names = ["chelsea.png", "astronaut.png", "rocket.jpg", "motorcycle_left.png", "camera.png"]
-    budgets = dict.fromkeys(names, 64) | {"coffee.png": None}
+    budgets = dict.fromkeys(names, 64) | ({"coffee.png": None} if tiled else {})
     report = Report(
         {
             name: compare(engine, reference, [user(photo(name), QUESTION)], budget, 80)
             for name, budget in budgets.items()
         }
     )
-    assert report.first_difference is None, report.as_table()
     figures = [outcomes["logits"].figures for outcomes in report.cases.values()]
     weights = [case["positions"] for case in figures]
     same, kl = (
@@ -63,22 +67,41 @@ def test_q8_stays_close_over_several_photos(zoo, reference):
         for name in ("same_top_token", "mean_kl")
     )
     print(f"{sum(weights)} positions: same top token {same:.3f}, mean KL {kl:.4f}")
-    assert sum(weights) >= 300 and same >= 0.97 and kl <= 0.003
+    assert sum(weights) >= 300
+    return report, same, kl
+
+
+def test_q8_stays_close_over_several_photos(zoo, reference):
+    report, same, kl = over_photos(zoo.engine("real"), reference, tiled=True)
+    assert report.first_difference is None, report.as_table()
+    assert same >= 0.97 and kl <= 0.003
+
+
+def test_calibrated_q4_stays_close_on_photos_that_it_never_saw(zoo, reference, pytestconfig):
+    def build(path):
+        vlmc_command("compile", zoo.checkpoint("real"), "--quant", "q4", "-o", path)
+
+    artifact = recorded_artifact(pytestconfig.cache.mkdir("q4"), zoo.checkpoint("real"), build)
+    engine = Engine(Artifact(artifact))
+    report, _, kl = over_photos(engine, reference, tiled=False)
+    assert report.first_difference is None, report.as_table()
+    assert kl <= 0.05
+    [formats] = engine.manifest.matrices.values()
+    assert len({kind for name, kind in formats.items() if "down_proj" in name}) >= 3
+    assert decoder_bytes(artifact) <= 112e6
+
+
+def test_plain_rounding_fails_the_bars_of_q4(zoo, reference, tmp_path):
+    model, options = str(zoo.checkpoint("real")), {"module_cache": zoo.modules, "calibration": False}
+    engine = Engine(Artifact(compile_model(model, tmp_path / "plain", "q4", **options)))
+    outcomes = compare(engine, reference, [user(photo("chelsea.png"), QUESTION)], 64, 80)
+    assert Report({"photo": outcomes}).first_difference == "logits"
 
 
 def test_it_reads_the_sample(zoo):
     model = vlmc.load(zoo.artifact("real"))
     answer = model.generate([user(SAMPLE, "What does the sign say?")], max_image_tokens=320)
     assert "for sale" in answer.text.lower() and answer.finish_reason == "stop"
-
-
-def test_q4_stays_close_on_text(zoo, reference):
-    engine = zoo.engine("real", "q4")
-    questions = ["Why is the sky blue?", "Give me a recipe for soup.", "Tell me about elephants."]
-    figures = [compare(engine, reference, [user(q)], None, 48)["logits"].figures for q in questions]
-    kl = np.average([f["mean_kl"] for f in figures], weights=[f["positions"] for f in figures])
-    print(f"mean KL {kl:.3f}")
-    assert kl <= 0.15
 
 
 def test_the_hub_commit_is_recorded(zoo):

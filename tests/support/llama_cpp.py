@@ -92,8 +92,8 @@ def _take_llava_apart(checkpoint, staged, out):
     ]
 
 
-def rewrite(source, target, keys=None, tensors=lambda name, data, kind: (name, data, kind)):
-    """A changed copy. A key set to None goes, and so does a tensor for which `tensors` gives None."""
+def rewrite(source, target, keys=None, tensors=lambda *tensor: [tensor]):
+    """A changed copy. A key set to None goes, and `tensors` gives what replaces each tensor."""
     reader, keys = gguf.GGUFReader(source), dict(keys or {})
     architecture = keys.pop("general.architecture", reader.fields["general.architecture"].contents())
     writer = gguf.GGUFWriter(target, architecture)
@@ -104,12 +104,34 @@ def rewrite(source, target, keys=None, tensors=lambda name, data, kind: (name, d
         if value is not None:
             writer.add_key_value(name, value, gguf.GGUFValueType.get_type(value))
     for tensor in reader.tensors:
-        if changed := tensors(tensor.name, tensor.data, tensor.tensor_type):
-            writer.add_tensor(changed[0], changed[1], raw_dtype=changed[2])
+        for name, data, kind in tensors(tensor.name, tensor.data, tensor.tensor_type):
+            writer.add_tensor(name, data, raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return target
+
+
+def unmerged(source, target):
+    """Qwen3.5's older layout, which builds of llama.cpp from before the merged one read."""
+    values = gguf.GGUFReader(source).get_field("qwen35.ssm.inner_size")
+
+    def change(name, data, kind):
+        if "attn_qkv_gate" in name:
+            parts, cut = ("attn_qkv", "attn_gate"), -values.contents()
+        elif "ssm_beta_alpha" in name:
+            parts, cut = ("ssm_beta", "ssm_alpha"), len(data) // 2
+        else:
+            return [(name, data, kind)]
+        names = [f"blk.{name.split('.')[1]}.{part}.weight" for part in parts]
+        return [(names[0], data[:cut], kind), (names[1], data[cut:], kind)]
+
+    return rewrite(source, target, tensors=change)
+
+
+def quantize(source, target, kind, *flags):
+    subprocess.run(["llama-quantize", *flags, source, target, kind], check=True, capture_output=True)
     return target
 
 

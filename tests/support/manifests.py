@@ -5,6 +5,7 @@ import lzma
 import tarfile
 from pathlib import Path
 
+from vlmc.artifact.reader import Artifact
 from vlmc.artifact.formats import sealed
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
@@ -33,3 +34,10 @@ def released_folder(name, folder):
 
 def released_answers(name):
     return json.loads((FIXTURES / f"{name}.json").read_text())
+
+
+def decoder_bytes(artifact):
+    weights = Artifact(artifact).map("weights.safetensors")
+    header = json.loads(bytes(weights[8 : 8 + int.from_bytes(weights[:8], "little")]))
+    parts = "language_model", "text_model", "lm_head"
+    return sum(t["shape"][0] for name, t in header.items() if any(part in name for part in parts))

@@ -10,11 +10,12 @@ from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.images.prepare import low_detail_budget
 from vlmc.progress import Progress
-from vlmc_compiler.calibration.allocation import allocate_bits
+from vlmc_compiler.calibration.allocation import Sensitivity, allocate_bits
 from vlmc_compiler.calibration.conversations import Question, built_in_questions
 from vlmc_compiler.calibration.measure import Measurement
 from vlmc_compiler.calibration.samples import SAMPLE_ROWS, Sample, answered, batched
 from vlmc_compiler.weights.pack import Parameter
+from vlmc_compiler.weights.recipe import LOW_BITS, Quant
 from vlmc_graphs.decoder import Decoder
 
 _BUILT_IN_ROWS, _USER_ROWS = 10_000, 65_536
@@ -26,8 +27,13 @@ _SPARE_BITS = 0.75  # for each weight, beyond the width that the build is named 
 class Calibration:
     """For each matrix by name. An empty one means plain rounding."""
 
-    bits: Mapping[str, int] = field(default_factory=dict)
+    sensitivities: Mapping[str, Sensitivity] = field(default_factory=dict)
     feedback: Mapping[str, Path] = field(default_factory=dict)
+
+    def bits(self, quant: Quant) -> dict[str, int]:
+        if quant not in LOW_BITS:
+            return {}
+        return allocate_bits(self.sensitivities, LOW_BITS[quant] + _SPARE_BITS)
 
     def apply(self, parameter: Parameter) -> Parameter:
         if path := self.feedback.get(parameter.weight.name):
@@ -53,11 +59,10 @@ def draw_samples(
 
 
 def calibrate(
-    decoder: Decoder, samples: Sequence[Sample], bits: int, scratch: Path, progress: Progress
+    decoder: Decoder, samples: Sequence[Sample], scratch: Path, progress: Progress
 ) -> Calibration:
     measurement = Measurement(decoder, batched(samples), scratch)
     name = f"Calibrate on {sum(map(len, samples)):,} tokens"
     with progress.phase(name, measurement.steps) as advance:
         measurement.run(advance)
-    chosen = allocate_bits(measurement.sensitivities, bits + _SPARE_BITS)
-    return Calibration(chosen, measurement.feedback)
+    return Calibration(measurement.sensitivities, measurement.feedback)

@@ -69,6 +69,7 @@ class Question:
     name: str  # for errors
     conversation: Conversation
     answer: str | None = None  # if the model is not to give its own
+    is_built_in: bool = False
 
 
 def built_in_questions(pictures: int) -> list[Question]:
@@ -79,7 +80,7 @@ def built_in_questions(pictures: int) -> list[Question]:
         parts: list[Any] = [{"type": "image", "image": draw_picture(number)}]
         contents.insert(number * len(_QUESTIONS) // pictures, [*parts, {"type": "text", "text": text}])
     conversations = (read_messages([{"role": "user", "content": parts}]) for parts in contents)
-    return [Question("a built-in question", conversation) for conversation in conversations]
+    return [Question("a built-in question", each, is_built_in=True) for each in conversations]
 
 
 def read_questions(path: Path) -> list[Question]:

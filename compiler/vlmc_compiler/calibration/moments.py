@@ -38,14 +38,14 @@ class Moments:
         limit = max(_LONGEST_ROW * np.median(lengths), np.finfo(np.float32).tiny)
         padded = np.zeros((len(rows), len(self._sums)), np.float32)
         padded[:, : rows.shape[1]] = rows * (limit / np.maximum(lengths, limit))
-        # In reverse order, a Cholesky factor is the triangle that the rounding needs.
-        backwards = (padded.reshape(-1, GROUP) @ HADAMARD).reshape(padded.shape)[:, ::-1]
-        linalg.blas.ssyrk(1, backwards.T, 1, self._sums, lower=True, overwrite_c=True)
+        linalg.blas.ssyrk(1, padded.T, 1, self._sums, lower=True, overwrite_c=True)
         self._rows += len(rows)
 
     def feedback(self) -> Feedback:
-        """Uses up the moments."""
-        sums, width = self._sums, len(self._sums)
+        width = len(self._sums)
+        sums = self._sums + np.tril(self._sums, -1).T
+        # With the inputs in reverse order, a Cholesky factor is the triangle that rounding needs.
+        sums = _rotated(_rotated(sums).T)[::-1, ::-1]
         mean = max(float(sums.diagonal().mean()), 1e-20)
         # With few rows for its width, the feedback would fit those rows and no others.
         damping = _DAMPING + _SCARCITY_DAMPING * width / max(self._rows, 1)
@@ -54,3 +54,8 @@ class Moments:
         pivots = factor.diagonal().copy()
         factor /= pivots
         return Feedback(factor[::-1, ::-1], float(np.square(pivots).mean()) / mean)
+
+
+def _rotated(rows: Values) -> Values:
+    rotated: Values = rows.reshape(-1, GROUP) @ HADAMARD
+    return rotated.reshape(rows.shape)

@@ -16,10 +16,12 @@ from vlmc.images.prepare import low_detail_budget
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
 from vlmc_compiler.calibration.conversations import Question
+from vlmc_compiler.calibration.delta import CHUNK_ROWS
 from vlmc_graphs.weights import Values
 
 SAMPLE_ROWS = 4096  # the most of one sample
 _ANSWER_TOKENS = 160
+_SAMPLING = SamplingParams(max_tokens=_ANSWER_TOKENS, temperature=1, top_k=100)
 _BATCH_ROWS = 512  # the least; attention costs the square of it
 
 
@@ -51,53 +53,63 @@ def answered(
 ) -> list[Sample]:
     """The first questions with their answers, until they make about this many rows."""
     samples: list[Sample] = []
-    waiting = iter(questions)
+    waiting = _prepared(engine, questions)
     while (left := rows - sum(map(len, samples))) > 0:
-        count = min(engine.manifest.language.sequences, 1 + left // _ANSWER_TOKENS)
-        if not (group := list(islice(waiting, count))):
+        group: list[tuple[Question, PreparedPrompt]] = []
+        for question, prompt in islice(waiting, engine.manifest.language.sequences):
+            group.append((question, prompt))
+            if (left := left - len(prompt.tokens) - _ANSWER_TOKENS) <= 0:
+                break
+        if not group:
             break
         for sample in _answer_together(engine, group, first_seed=len(samples)):
             samples.append(sample)
             advance(len(sample))
+    if not any(sample.answer for sample in samples):
+        raise VlmcError("calibration has no answer to learn from; see --calibration, --no-calibrate")
     return samples
 
 
+def _prepared(
+    engine: Engine, questions: Sequence[Question]
+) -> Iterator[tuple[Question, PreparedPrompt]]:
+    budget = low_detail_budget(engine.manifest.vision.recipe)
+    for question in questions:
+        try:
+            yield question, engine.prompts.from_chat(question.conversation, budget)
+        except VlmcError as error:
+            if not question.is_built_in:  # one of ours may not suit a model's context or template
+                raise VlmcError(f"{question.name}: {error}") from None
+
+
 def _answer_together(
-    engine: Engine, questions: Sequence[Question], first_seed: int
+    engine: Engine, group: Sequence[tuple[Question, PreparedPrompt]], first_seed: int
 ) -> Iterator[Sample]:
-    prompts = [_prepare(engine, question) for question in questions]
-    features = [{i.key: engine.encoder.encode(i) for i in prompt.images} for prompt in prompts]
     tokenizer = engine.prompts.tokenizer
-    outcomes: list[deque[Event]] = [deque(maxlen=1) for _ in questions]
-    for number, (question, prompt) in enumerate(zip(questions, prompts, strict=True)):
+    features = [{i.key: engine.encoder.encode(i) for i in prompt.images} for _, prompt in group]
+    outcomes: list[deque[Event]] = [deque(maxlen=1) for _ in group]
+    for number, (question, prompt) in enumerate(group):
         if question.answer is None:
-            seed, listener = first_seed + number, outcomes[number].append
-            sampling = SamplingParams(max_tokens=_ANSWER_TOKENS, temperature=1, top_k=100, seed=seed)
+            sampling = _SAMPLING.model_copy(update={"seed": first_seed + number})
+            listener = outcomes[number].append
             engine.submit(Request(prompt, sampling, tokenizer, listener, time.perf_counter()))
     while engine.step():
         pass
-    for question, prompt, outcome, images in zip(questions, prompts, outcomes, features, strict=True):
+    for (question, prompt), outcome, images in zip(group, outcomes, features, strict=True):
         if question.answer is not None:
             answer = tokenizer.encode(question.answer)
         elif isinstance(result := outcome[0], Generation):
-            ends = engine.manifest.text.stop_tokens[-1:] if result.finish_reason == "stop" else ()
-            answer = [*result.token_ids, *ends]
+            answer = result.token_ids
         else:
             raise VlmcError(f"{question.name}: {result}")
-        yield Sample(prompt, answer[: engine.context - len(prompt.tokens)], images)
-
-
-def _prepare(engine: Engine, question: Question) -> PreparedPrompt:
-    budget = low_detail_budget(engine.manifest.vision.recipe)
-    try:
-        return engine.prompts.from_chat(question.conversation, budget)
-    except VlmcError as error:
-        raise VlmcError(f"{question.name}: {error}") from None
+        known = [token for token in answer if token < engine.manifest.language.vocabulary]
+        yield Sample(prompt, known[: engine.context - len(prompt.tokens)], images)
 
 
 def batched(samples: Sequence[Sample]) -> list[Batch]:
     """All have the same number of rows, so that each layer is compiled once."""
     rows = max(_BATCH_ROWS, *map(len, samples))
+    rows += -rows % CHUNK_ROWS
     bins: list[list[Sample]] = []
     for sample in samples:
         fitting = (members for members in bins if sum(map(len, members)) + len(sample) <= rows)

@@ -42,12 +42,11 @@ def _all_rows(x: Array) -> Array:
 
 
 def _mix(decoder: Decoder, mixer: Mixer, x: Array, context: Context) -> Array:
-    """Sequences take turns in one slot of state, since each starts from zeros."""
+    """`Taps` reads neither pages nor state."""
     first = jnp.zeros(len(x), jnp.int32)
     cache_index, position = jnp.asarray(context.cache_index), jnp.asarray(context.position)
     rows = Rows(_all_rows(x), first, cache_index, position, pages=first, slots=first)
-    one, other = (jnp.zeros((1, *shape)) for shape in mixer.state_shapes().values())
-    return mixer(x, rows, decoder.rope(position), (one, other))[0]
+    return mixer(x, rows, decoder.rope(position), (first, first))[0]
 
 
 def _feed_forward(block: Callable[[Array, Array], Array], x: Array, context: Context) -> Array:

@@ -8,8 +8,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from vlmc_compiler.calibration.delta import chunked_delta
 from vlmc_graphs import ops
-from vlmc_graphs.batch import Activation, Heads, Rotation, Rows, State
+from vlmc_graphs.batch import Activation, DeltaHeads, Heads, Rotation, Rows, State
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
 
 _EXPERT_ROWS = 32  # that meet one expert in one product
@@ -67,6 +68,11 @@ class Taps:
         seen = jnp.minimum(rows.cache_index + 1, heads.window or len(x))
         segments = jnp.stack([ends - seen, ends], axis=1)
         return ops.segment_attention(x, rows.live, heads, rotation, segments), state
+
+    def gated_delta(
+        self, x: Array, rows: Rows, heads: DeltaHeads, state: State
+    ) -> tuple[Array, State]:
+        return chunked_delta(x, rows, heads), state
 
     def experts(
         self,
