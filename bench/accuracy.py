@@ -10,8 +10,8 @@ import llama_cpp
 import numpy as np
 
 import models
-from support.manifests import decoder_bytes
 from support.llama_cpp import quantize
+from support.manifests import decoder_bytes
 from support.pictures import user
 from vlmc.artifact.reader import Artifact
 from vlmc.backend.cores import default_threads
@@ -38,10 +38,28 @@ CASES = [
     (None, "What are the advantages of trains?"),
     (None, "Tell me about elephants."),
 ]
-TYPES = (
-    "IQ2_M Q2_K IQ3_XXS IQ3_S IQ3_M Q3_K_S Q3_K_M Q3_K_L IQ4_XS IQ4_NL Q4_0 Q4_1 Q4_K_S Q4_K_M "
-    "Q5_0 Q5_1 Q5_K_S Q5_K_M Q6_K Q8_0"
-).split()
+TYPES = [
+    "IQ2_M",
+    "Q2_K",
+    "IQ3_XXS",
+    "IQ3_S",
+    "IQ3_M",
+    "Q3_K_S",
+    "Q3_K_M",
+    "Q3_K_L",
+    "IQ4_XS",
+    "IQ4_NL",
+    "Q4_0",
+    "Q4_1",
+    "Q4_K_S",
+    "Q4_K_M",
+    "Q5_0",
+    "Q5_1",
+    "Q5_K_S",
+    "Q5_K_M",
+    "Q6_K",
+    "Q8_0",
+]
 ANSWER_TOKENS, IMAGE_TOKENS = 96, 64
 
 
@@ -68,7 +86,9 @@ def our_logits(artifact, expected):
 
 def llama_logits(path, expected, image_token):
     """It gets transformers' exact image rows, so only its decoder's rounding counts against it."""
-    model = llama_cpp.Llama(str(path), n_ctx=512, n_threads=default_threads(), logits_all=True, verbose=False)
+    model = llama_cpp.Llama(
+        str(path), n_ctx=512, n_threads=default_threads(), logits_all=True, verbose=False
+    )
     for wanted in expected:
         model.reset()
         tokens = [*wanted.tokens, *wanted.answer[:-1]]
@@ -140,7 +160,9 @@ def chart(ours, theirs, path):
 
     figure, axes = pyplot.subplots(figsize=(8, 5), layout="constrained")
     axes.plot(*zip(*ours.values(), strict=True), "o-", color="#3b82f6", label="vlmc")
-    axes.plot(*zip(*theirs.values(), strict=True), "s", color="grey", label="llama.cpp, with imatrix")
+    axes.plot(
+        *zip(*theirs.values(), strict=True), "s", color="grey", label="llama.cpp, with imatrix"
+    )
     # Of llama.cpp's types, only those that no smaller one beats get a name.
     front = {
         kind: point

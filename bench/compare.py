@@ -18,7 +18,7 @@ import models
 import peers
 import scaling
 import serving
-from contenders import THREADS, Transformers, Vlmc, contender
+from contenders import THREADS, Vlmc, contender
 from instructions import timed_targets
 from machine import Machine
 from peers import (
@@ -31,11 +31,11 @@ from peers import (
     square,
     text_runs,
 )
-from support.manifests import decoder_bytes
 from support.commands import VLMC, vlmc
+from support.manifests import decoder_bytes
 from table import Table, in_turn, medians
 from vlmc.artifact.reader import Artifact
-from vlmc.engine.sampling import Sampler, SamplingParams, log_softmax
+from vlmc.engine.sampling import Sampler, SamplingParams
 
 QUESTIONS = [
     "Why is the sky blue?",

@@ -1,21 +1,19 @@
 """The checkpoints and artifacts that the benchmark runs, built under .bench/ on first use."""
 
-import json
 import shutil
 from functools import cache, partial
 from pathlib import Path
 
 from support.checkpoints import write_checkpoint
 from support.real_sizes import REAL_SIZES
-from vlmc_sources.locate import checkpoint_folder
-from vlmc.artifact.reader import Artifact
-from vlmc_compiler.pipeline import compile_model
-from vlmc_compiler.targets import TARGETS, host_target
 from vlmc.progress import Progress
 from vlmc_compiler.building import Builder
 from vlmc_compiler.calibration.calibrate import Calibration, calibrate, draw_samples
 from vlmc_compiler.checkpoint.opening import open_checkpoint
+from vlmc_compiler.pipeline import compile_model
+from vlmc_compiler.targets import TARGETS, host_target
 from vlmc_compiler.weights.recipe import LOW_BITS
+from vlmc_sources.locate import checkpoint_folder
 
 HOME = Path(".bench")
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
@@ -66,7 +64,9 @@ def _calibration(name):
 def from_gguf(name, kind, target):
     folder, output = gguf(name), HOME / f"{name}-{kind}-{target}"
     options = {"targets": [target], "module_cache": HOME / "modules"}
-    return compile_model(str(folder / f"{kind}.gguf"), output, mmproj=folder / "tower.gguf", **options)
+    return compile_model(
+        str(folder / f"{kind}.gguf"), output, mmproj=folder / "tower.gguf", **options
+    )
 
 
 def once(folder, build):

@@ -117,7 +117,9 @@ class Builder:
             text=checkpoint.text.settings,
             builds=tuple(builds),
             matrices={manifest.WEIGHTS_FILE: traced.matrix_formats},
-            files={path.name: _describe(path) for path in sorted(folder.iterdir()) if path.is_file()},
+            files={
+                path.name: _describe(path) for path in sorted(folder.iterdir()) if path.is_file()
+            },
         )
         (folder / manifest.MANIFEST_FILE).write_text(dump_manifest(described), "utf-8")
 

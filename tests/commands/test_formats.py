@@ -53,14 +53,14 @@ def test_every_accepted_iree_version_has_a_fixture_and_the_pins_are_accepted(tmp
 
 
 def test_a_new_artifact_describes_itself(zoo):
-    fields = json.loads((zoo.artifact("qwen3_5", "q4") / "manifest.json").read_text())
+    fields = json.loads((zoo.artifact("qwen3_5") / "manifest.json").read_text())
     assert (fields["format"], fields["source"]) == (2, {"kind": "folder", "name": "qwen3_5"})
     needs = {"multimodal-positions", "native-layout", "paged-state", "recurrent-state"}
     assert set(fields["requires"]) == needs <= FEATURES
     [build] = fields["builds"]
     formats = fields["matrices"][build["weights"]]
     assert build["device"] == "cpu"
-    assert formats["model.language_model.layers.1.mlp.down_proj.weight"].startswith("int4")
+    assert formats["model.language_model.layers.1.mlp.down_proj.weight"] == "int8"
     assert formats["model.language_model.embed_tokens.weight"].startswith("int8")
     assert "extensions" not in fields  # nor any other field that has its default
 

@@ -79,7 +79,9 @@ def test_its_stages_compute_the_model(zoo, name, tmp_path, monkeypatch):
     measurement = Measurement(decoder, [batch], tmp_path)
     measurement.run(lambda steps: None)
     expected = [
-        log_softmax(probe.forced_logits(engine, s.prompt, s.answer[:-1]))[range(len(s.answer)), s.answer]
+        log_softmax(probe.forced_logits(engine, s.prompt, s.answer[:-1]))[
+            range(len(s.answer)), s.answer
+        ]
         for s in samples
     ]
     np.testing.assert_allclose(scores[0], np.concatenate(expected), atol=2e-3)
@@ -105,7 +107,14 @@ def test_the_users_samples_are_taken(zoo, tmp_path):
     turns = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "The Moon. " * 40}]
     rows = [{"prompt": "What is it?", "images": ["a.png"]}, {"messages": turns}]
     (samples := tmp_path / "samples.jsonl").write_text("\n".join(map(json.dumps, rows)) + "\n\n")
-    command = "compile", zoo.checkpoint("llava_1_5"), "-o", tmp_path / "out", "--calibration", samples
+    command = (
+        "compile",
+        zoo.checkpoint("llava_1_5"),
+        "-o",
+        tmp_path / "out",
+        "--calibration",
+        samples,
+    )
     done = vlmc(*command, "--quant", "q6")
     tokens = int(done.stderr.partition("Calibrate on ")[2].split()[0])
     assert 200 < tokens < 700

@@ -92,7 +92,9 @@ def test_reads_as_the_original_checkpoint(files, name):
 def test_both_layouts_of_qwen3_5_read_alike(files, tmp_path):
     text, mmproj = pair(files / "qwen3_5")
     older = unmerged(text, tmp_path / "older.gguf")
-    assert "blk.0.ssm_beta.weight" in open_gguf(older).tensors.keys() - open_gguf(text).tensors.keys()
+    assert (
+        "blk.0.ssm_beta.weight" in open_gguf(older).tensors.keys() - open_gguf(text).tensors.keys()
+    )
     assert_same_model(*(open_checkpoint(str(path), mmproj).graphs for path in (text, older)))
 
 
@@ -138,7 +140,7 @@ def random_records(kind, values):
     return records.reshape(*values.shape[:-1], -1)
 
 
-KEPT = "Q4_K Q6_K IQ4_XS Q5_K Q4_0 Q8_0 Q5_1 IQ4_NL Q4_1 Q5_0".split()
+KEPT = ["Q4_K", "Q6_K", "IQ4_XS", "Q5_K", "Q4_0", "Q8_0", "Q5_1", "IQ4_NL", "Q4_1", "Q5_0"]
 
 
 def retyped(source, target, kinds):

@@ -40,7 +40,9 @@ def train(checkpoint, folder, options):
     without_weights = shutil.ignore_patterns("model*.safetensors*")
     merged = shutil.copytree(checkpoint, folder.with_name("merged"), ignore=without_weights)
     parameters = model.merge_and_unload().named_parameters()
-    save_file({name: p.detach().numpy().copy() for name, p in parameters}, merged / "model.safetensors")
+    save_file(
+        {name: p.detach().numpy().copy() for name, p in parameters}, merged / "model.safetensors"
+    )
     return merged
 
 

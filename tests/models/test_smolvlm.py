@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 import vlmc
-from support.pictures import user
-from support.recorded import RecordedReference, recorded_artifact
 from support.commands import vlmc as vlmc_command
 from support.manifests import decoder_bytes
+from support.pictures import user
+from support.recorded import RecordedReference, recorded_artifact
 from support.servers import serving
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
@@ -92,7 +92,10 @@ def test_calibrated_q4_stays_close_on_photos_that_it_never_saw(zoo, reference, p
 
 
 def test_plain_rounding_fails_the_bars_of_q4(zoo, reference, tmp_path):
-    model, options = str(zoo.checkpoint("real")), {"module_cache": zoo.modules, "calibration": False}
+    model, options = (
+        str(zoo.checkpoint("real")),
+        {"module_cache": zoo.modules, "calibration": False},
+    )
     engine = Engine(Artifact(compile_model(model, tmp_path / "plain", "q4", **options)))
     outcomes = compare(engine, reference, [user(photo("chelsea.png"), QUESTION)], 64, 80)
     assert Report({"photo": outcomes}).first_difference == "logits"

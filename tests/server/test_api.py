@@ -11,12 +11,15 @@ import pytest
 from pydantic_core import from_json
 
 import vlmc
+from support.checkpoints import write_tokenizer
 from support.commands import refusal
 from support.pictures import encoded, picture, user
 from support.servers import asks, data_url, eventually, serving
+from support.specs import INTERLEAVE
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.sampling import log_softmax
 from vlmc.prompt.messages import read_messages
+from vlmc_compiler.pipeline import compile_model
 from vlmc_verify import probe
 
 RED, BLUE = picture(120, 80, 1), picture(120, 80, 2)
@@ -265,6 +268,18 @@ def test_key_and_a_model_without_tools_or_thinking(zoo):
         with pytest.raises(openai.BadRequestError, match="no thinking mode"):
             server.chat("Hi", extra_body={"chat_template_kwargs": {"enable_thinking": True}})
         assert "cannot listen" in refusal("serve", zoo.artifact("llava"), "--port", server.port)
+
+
+@pytest.mark.slow
+def test_a_tokenizer_with_more_ids_than_the_model_has_rows(zoo, tmp_path):
+    folder = shutil.copytree(zoo.checkpoint("llava"), tmp_path / "model")
+    write_tokenizer(folder, INTERLEAVE.special | {"<beyond>": 520})
+    artifact = compile_model(str(folder), tmp_path / "a", module_cache=zoo.modules)
+    shape = {"type": "json_schema", "json_schema": {"name": "n", "schema": {"enum": [12, 34]}}}
+    with serving(artifact) as server:
+        [choice] = server.chat("Count", response_format=shape, logprobs=True).choices
+    assert choice.message.content in ("12", "34")
+    assert "".join(token.token for token in choice.logprobs.content) == choice.message.content
 
 
 def test_sigterm_drains(zoo):

@@ -95,7 +95,9 @@ def _take_llava_apart(checkpoint, staged, out):
 def rewrite(source, target, keys=None, tensors=lambda *tensor: [tensor]):
     """A changed copy. A key set to None goes, and `tensors` gives what replaces each tensor."""
     reader, keys = gguf.GGUFReader(source), dict(keys or {})
-    architecture = keys.pop("general.architecture", reader.fields["general.architecture"].contents())
+    architecture = keys.pop(
+        "general.architecture", reader.fields["general.architecture"].contents()
+    )
     writer = gguf.GGUFWriter(target, architecture)
     for name, field in reader.fields.items():
         if not name.startswith("GGUF.") and name != "general.architecture" and name not in keys:
@@ -131,7 +133,9 @@ def unmerged(source, target):
 
 
 def quantize(source, target, kind, *flags):
-    subprocess.run(["llama-quantize", *flags, source, target, kind], check=True, capture_output=True)
+    subprocess.run(
+        ["llama-quantize", *flags, source, target, kind], check=True, capture_output=True
+    )
     return target
 
 

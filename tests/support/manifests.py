@@ -5,8 +5,8 @@ import lzma
 import tarfile
 from pathlib import Path
 
-from vlmc.artifact.reader import Artifact
 from vlmc.artifact.formats import sealed
+from vlmc.artifact.reader import Artifact
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 RELEASED = sorted(path.name.removesuffix(".vlmc.xz") for path in FIXTURES.glob("*.vlmc.xz"))

@@ -34,7 +34,9 @@ class RecordedReference(reference.Reference):
 def recorded_artifact(cache, snapshot, build):
     """It is built again whenever the checkpoint, the CPU's target or the compiler has changed."""
     root = Path(__file__).parents[2]
-    sources = sorted(path for part in ("compiler", "graphs") for path in (root / part).rglob("*.py"))
+    sources = sorted(
+        path for part in ("compiler", "graphs") for path in (root / part).rglob("*.py")
+    )
     origin = snapshot.name, host_target().name, [path.read_text() for path in sources]
     entry = cache / hashlib.sha256(repr(origin).encode()).hexdigest()
     if not entry.exists():

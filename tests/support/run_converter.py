@@ -20,7 +20,9 @@ from conversion import TextModel  # noqa: E402
 def nest(kind):
     """The LLaVA script expects the inner `vision_model` that transformers 4 had."""
     load = kind.from_pretrained
-    kind.from_pretrained = lambda folder: torch.nn.ModuleDict({"vision_model": load(folder).float()})
+    kind.from_pretrained = lambda folder: torch.nn.ModuleDict(
+        {"vision_model": load(folder).float()}
+    )
 
 
 nest(transformers.CLIPVisionModel)

@@ -78,7 +78,9 @@ def built_in_questions(pictures: int) -> list[Question]:
     for number in reversed(range(pictures)):
         text = _PICTURE_QUESTIONS[number % len(_PICTURE_QUESTIONS)]
         parts: list[Any] = [{"type": "image", "image": draw_picture(number)}]
-        contents.insert(number * len(_QUESTIONS) // pictures, [*parts, {"type": "text", "text": text}])
+        contents.insert(
+            number * len(_QUESTIONS) // pictures, [*parts, {"type": "text", "text": text}]
+        )
     conversations = (read_messages([{"role": "user", "content": parts}]) for parts in contents)
     return [Question("a built-in question", each, is_built_in=True) for each in conversations]
 

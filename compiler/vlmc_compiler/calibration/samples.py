@@ -66,7 +66,9 @@ def answered(
             samples.append(sample)
             advance(len(sample))
     if not any(sample.answer for sample in samples):
-        raise VlmcError("calibration has no answer to learn from; see --calibration, --no-calibrate")
+        raise VlmcError(
+            "calibration has no answer to learn from; see --calibration, --no-calibrate"
+        )
     return samples
 
 

@@ -79,7 +79,9 @@ class Stage:
         """The same without the result, and so without the last product."""
         return self._call(self._inputs, x, context)  # type: ignore[no-any-return]
 
-    def backward(self, x: Values, context: Context, gradient: Values) -> tuple[Values, list[Values]]:
+    def backward(
+        self, x: Values, context: Context, gradient: Values
+    ) -> tuple[Values, list[Values]]:
         """The gradient at `x`, and for each product what noise in its weights would cost.
 
         That cost is the loss's variance, were each weight given noise as large as its row's RMS.
@@ -106,7 +108,9 @@ class Stage:
     def _inputs(self, values: Sequence[Array], x: Array, context: Context) -> Any:
         return self._forward(values, x, context)[1]
 
-    def _backward(self, values: Sequence[Array], x: Array, context: Context, gradient: Array) -> Any:
+    def _backward(
+        self, values: Sequence[Array], x: Array, context: Context, gradient: Array
+    ) -> Any:
         def probed(x: Array, probes: Sequence[Array]) -> Any:
             taps = Taps(values, probes)
             y = self._run(taps, x, context)
@@ -117,8 +121,12 @@ class Stage:
         at_x, at_outputs = pull_back(gradient)
         costs = []
         for (inputs, weights), at_output in zip(products, at_outputs, strict=True):
-            row_power = jnp.square(weights).mean(axis=-1).reshape(-1, weights.shape[-2]).mean(axis=0)
-            costs.append(jnp.vdot(jnp.square(at_output) @ row_power, jnp.square(inputs).sum(axis=-1)))
+            row_power = (
+                jnp.square(weights).mean(axis=-1).reshape(-1, weights.shape[-2]).mean(axis=0)
+            )
+            costs.append(
+                jnp.vdot(jnp.square(at_output) @ row_power, jnp.square(inputs).sum(axis=-1))
+            )
         return at_x, costs
 
     def close(self) -> None:

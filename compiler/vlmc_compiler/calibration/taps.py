@@ -122,5 +122,7 @@ def _by_expert(x: Array, expert: Array, weights: Array) -> Array:
         return rows @ weights[owner].T
 
     # Checkpointed, or a gradient would keep a copy of the weights for each block.
-    y: Array = jax.lax.map(jax.checkpoint(multiply), (ordered.reshape(most, _EXPERT_ROWS, -1), owners))
+    y: Array = jax.lax.map(
+        jax.checkpoint(multiply), (ordered.reshape(most, _EXPERT_ROWS, -1), owners)
+    )
     return y.reshape(len(ordered), -1)[places]

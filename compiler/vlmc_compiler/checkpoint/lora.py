@@ -48,7 +48,9 @@ def merge_adapter(tensors: Mapping[str, Stored], folder: Path) -> dict[str, Stor
 
     def name_of(module: str, part: str) -> str:
         if (bare := _bare(f"{module}.{part}")) not in names:
-            raise VlmcError(f"the adapter changes {module}, which this model lacks; {_base(config)}")
+            raise VlmcError(
+                f"the adapter changes {module}, which this model lacks; {_base(config)}"
+            )
         return names[bare]
 
     for module, parts in modules.items():
@@ -67,7 +69,9 @@ def merge_adapter(tensors: Mapping[str, Stored], folder: Path) -> dict[str, Stor
 
 def refuse_adapter_as_model(folder: Path) -> None:
     if (folder / ADAPTER_CONFIG).exists() and not (folder / "config.json").exists():
-        base = read_config(folder / ADAPTER_CONFIG).text("base_model_name_or_path", "its base model")
+        base = read_config(folder / ADAPTER_CONFIG).text(
+            "base_model_name_or_path", "its base model"
+        )
         raise VlmcError(f"this is a LoRA adapter; compile {base} with the adapter as --lora")
 
 

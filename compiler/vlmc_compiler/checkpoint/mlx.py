@@ -102,7 +102,11 @@ def _quantized(shards: Shards, stem: str, settings: Config | None) -> Stored:
     words, scales, biases = parts
     shape = (*scales.shape[:-1], scales.shape[-1] * group)
     packed = (*shape[:-1], shape[-1] * bits // 32)
-    if (shards.dtypes[f"{stem}.weight"], words.shape, biases.shape) != ("U32", packed, scales.shape):
+    if (shards.dtypes[f"{stem}.weight"], words.shape, biases.shape) != (
+        "U32",
+        packed,
+        scales.shape,
+    ):
         raise VlmcError(f"tensor {stem} does not hold {bits}-bit values in groups of {group}")
     format = BlockFormat(bits, min(group, GROUP), has_minimum=True)
 

@@ -48,7 +48,9 @@ def open_checkpoint(model: str, mmproj: Path | None = None, lora: str | None = N
         with tempfile.TemporaryDirectory() as folder:
             gguf.write_settings(Path(folder))
             widening = widening_notices(gguf.tensors)
-            return _assemble(located, Path(folder), tensors, adapter, "float", gguf.notices, widening)
+            return _assemble(
+                located, Path(folder), tensors, adapter, "float", gguf.notices, widening
+            )
     except ModelError as error:
         raise VlmcError(str(error)) from None
     except ValidationError as error:

@@ -99,7 +99,9 @@ class _HybridExperts(_Hybrid):
             up = _stack(experts, count, ("gate_proj", "up_proj"), inner, width)
             down = _stack(experts, count, ("down_proj",), width, inner)
         elif experts.has("gate_proj"):  # as MLX and GGUF files have them
-            halves = [experts.matrix(f"{half}_proj", count, inner, width) for half in ("gate", "up")]
+            halves = [
+                experts.matrix(f"{half}_proj", count, inner, width) for half in ("gate", "up")
+            ]
             up = stack_rows(halves, "expert_up", gated=True)
             down = experts.matrix("down_proj", count, width, inner)
         else:

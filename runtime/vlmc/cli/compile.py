@@ -21,7 +21,9 @@ class Quant(StrEnum):
 
 
 def compile_command(
-    model: Annotated[str, Argument(help="A checkpoint's folder, a GGUF file, or owner/name[:TYPE][@REVISION].")],
+    model: Annotated[
+        str, Argument(help="A checkpoint's folder, a GGUF file, or owner/name[:TYPE][@REVISION].")
+    ],
     output: Annotated[
         Path | None, Option("--output", "-o", metavar="DIR", help="Default: artifacts/<name>.")
     ] = None,

@@ -27,7 +27,10 @@ def verify_command(
     from vlmc.progress import Progress
 
     verification = import_extra("vlmc_verify.verify", "verify")
-    parts, original = image_parts(images or [], Limits()), verification.Original(reference, mmproj, lora)
+    parts, original = (
+        image_parts(images or [], Limits()),
+        verification.Original(reference, mmproj, lora),
+    )
     report = verification.verify(
         open_artifact(artifact), original, parts, max_image_tokens, threads, Progress()
     )

@@ -77,7 +77,9 @@ def decoder_config(file: GgufFile) -> dict[str, Any]:
         config["num_experts"] = file.setting("expert_count")
         config["num_experts_per_tok"] = file.setting("expert_used_count")
         config["moe_intermediate_size"] = file.setting("expert_feed_forward_length")
-        config["shared_expert_intermediate_size"] = file.setting("expert_shared_feed_forward_length")
+        config["shared_expert_intermediate_size"] = file.setting(
+            "expert_shared_feed_forward_length"
+        )
     else:
         config["intermediate_size"] = file.setting("feed_forward_length")
     return config | (_delta_net_config(file) if _is_hybrid(file) else {})

@@ -69,7 +69,9 @@ def choose_mmproj(listing: Sequence[str], text: str, where: str) -> str:
 
 def _is_text(name: str) -> bool:
     base = PurePosixPath(name).name.lower()
-    return is_gguf(name) and not is_mmproj(name) and not re.search(r"^mtp-|^imatrix|imatrix\.", base)
+    return (
+        is_gguf(name) and not is_mmproj(name) and not re.search(r"^mtp-|^imatrix|imatrix\.", base)
+    )
 
 
 def _tagged(files: Sequence[str], tag: str) -> list[str]:

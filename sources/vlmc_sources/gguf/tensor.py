@@ -55,7 +55,9 @@ class Tensor:
         return replace(self, shape=(*rows.shape, self.shape[-1]), rows=rows.ravel())
 
     def split(self, sizes: Sequence[int]) -> list["Tensor"]:
-        return [self.take(part) for part in np.split(np.arange(self.outputs), np.cumsum(sizes)[:-1])]
+        return [
+            self.take(part) for part in np.split(np.arange(self.outputs), np.cumsum(sizes)[:-1])
+        ]
 
     @property
     def outputs(self) -> int:

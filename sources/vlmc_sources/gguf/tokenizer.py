@@ -26,7 +26,9 @@ QWEN_WORDS = (
 # For each value of `tokenizer.ggml.pre`, how text is cut into words. None is GPT-2's way.
 _WORDS = {
     "qwen2": QWEN_WORDS,
-    "qwen35": QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(r"\s\p{L}", r"\s\p{L}\p{M}"),
+    "qwen35": QWEN_WORDS.replace(r"?\p{L}+", r"?[\p{L}\p{M}]+").replace(
+        r"\s\p{L}", r"\s\p{L}\p{M}"
+    ),
     "llama-bpe": QWEN_WORDS.replace(r"|\p{N}|", r"|\p{N}{1,3}|"),
     "smollm": None,
     "granite-docling": None,

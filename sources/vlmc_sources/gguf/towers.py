@@ -62,6 +62,7 @@ def _idefics3(file: GgufFile, architecture: str) -> Tower:
         {"image_seq_len": (tile // vision["patch_size"] // scale) ** 2},
     )
 
+
 def _llava(file: GgufFile, architecture: str) -> Tower:
     projector = {f"mm.{2 * i}": f"model.multi_modal_projector.linear_{i + 1}" for i in (0, 1)}
     vision, tensors = _siglip(file, "model.vision_tower", projector)

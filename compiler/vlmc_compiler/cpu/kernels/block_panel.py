@@ -190,7 +190,9 @@ class BlockProduct:
                 if offset is None:
                     product = total.to("f32") * scale
                 else:
-                    product = total.to("f32").fma(scale, offset * header[sums_at + 1].bits_as("f32"))
+                    product = total.to("f32").fma(
+                        scale, offset * header[sums_at + 1].bits_as("f32")
+                    )
                 at = row * TILE + column
                 totals.store(at, product.fma(row_scale, totals.load(at)))
 
