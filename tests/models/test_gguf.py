@@ -125,7 +125,7 @@ def test_real_vocabularies_give_the_ids_of_llama_cpps_own_tests(name):
 
 
 def random_records(kind, values):
-    """Any bytes are valid levels. The f16 scales are then set so that the weights have this size."""
+    """Any bytes are valid levels. The f16 scales are then set to give weights of this size."""
     block, size = gguf.GGML_QUANT_SIZES[kind]
     random = np.random.default_rng(values.size + kind)
     records = random.integers(0, 256, (values.size // block, size), np.uint8)

@@ -94,7 +94,8 @@ def test_smolvlm_as_q4_k_m(smolvlm, tmp_path):
         ours = probe.forced_logits(engine, text_prompt(prompt.tokens), answer)
         peer.reset()
         peer.eval([*prompt.tokens, *answer])
-        same += [*ours.argmax(1) == peer.scores[len(prompt.tokens) - 1 : peer.n_tokens].argmax(1)]
+        theirs = peer.scores[len(prompt.tokens) - 1 : peer.n_tokens]
+        same += list(ours.argmax(1) == theirs.argmax(1))
     print(f"llama.cpp's top token at {np.mean(same):.1%} of {len(same)} positions")
     assert len(same) >= 500 and np.mean(same) >= 0.95
 
@@ -154,7 +155,9 @@ def test_a_9b_file_with_a_dynamic_mix_of_types(tmp_path):
         r"blk\.1[0-4]\.ffn_(gate|up)": "iq4_xs",
         r"blk\.2[0-4]\.ffn_(gate|up)": "q5_k",
     }
-    flags = [word for pattern, kind in mix.items() for word in ("--tensor-type", f"{pattern}={kind}")]
+    flags = [
+        word for pattern, kind in mix.items() for word in ("--tensor-type", f"{pattern}={kind}")
+    ]
     text = quantize(whole, tmp_path / "UD-Q4_K_XL.gguf", "Q4_K_M", *flags)
     whole.unlink()
     types = {tensor.type.name for tensor in open_gguf(text).tensors.values()}

@@ -1,4 +1,4 @@
-"""Has llama.cpp's own converters write GGUF files. `make` unpacks its source beside the packages."""
+"""Has llama.cpp's own converters write GGUF files. `make` unpacks its source for that."""
 
 import json
 import shutil

@@ -8,47 +8,11 @@ from PIL import Image, ImageDraw, ImageFilter
 
 _WIDTH, _HEIGHT = 512, 384
 _WORDS = [
-    "market",
-    "harbour",
-    "total",
-    "invoice",
-    "garden",
-    "winter",
-    "station",
-    "open",
-    "north",
-    "price",
-    "museum",
-    "river",
-    "school",
-    "coffee",
-    "bridge",
-    "annual",
-    "report",
-    "ticket",
-    "engine",
-    "forest",
-    "window",
-    "number",
-    "street",
-    "music",
-    "water",
-    "paper",
+    *("market", "harbour", "total", "invoice", "garden", "winter", "station", "open", "north"),
+    *("price", "museum", "river", "school", "coffee", "bridge", "annual", "report", "ticket"),
+    *("engine", "forest", "window", "number", "street", "music", "water", "paper"),
 ]
-_COLOURS = [
-    "red",
-    "orange",
-    "gold",
-    "green",
-    "teal",
-    "blue",
-    "purple",
-    "brown",
-    "pink",
-    "gray",
-    "black",
-    "white",
-]
+_COLOURS = ["red", "orange", "gold", "green", "teal", "blue", "purple", "brown", "black", "white"]
 
 
 def draw_picture(number: int) -> Image.Image:

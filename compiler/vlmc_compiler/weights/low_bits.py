@@ -38,7 +38,7 @@ def round_rows(rows: Values, format: BlockFormat, feedback: Values | None = None
 
 
 def searched_scales(group: Values, zero: int) -> Values:
-    """For each column of [GROUP, outputs], the least-squares scale over several ways of rounding."""
+    """For each column of [GROUP, outputs], the least-squares scale over several roundings."""
     highest, lowest = group.max(axis=0), group.min(axis=0)
     extreme = np.where(highest > -lowest, highest, lowest)
     best, explained = np.zeros_like(extreme), np.zeros_like(extreme)
