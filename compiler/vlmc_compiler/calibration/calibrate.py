@@ -18,8 +18,8 @@ from vlmc_compiler.weights.pack import Parameter
 from vlmc_compiler.weights.recipe import LOW_BITS, Quant
 from vlmc_graphs.decoder import Decoder
 
-_BUILT_IN_ROWS, _USER_ROWS = 10_000, 65_536
-_PICTURE_ROWS, _MOST_PICTURES = 2_500, 24
+_BUILT_IN_ROWS, _USER_ROWS = 6_000, 65_536
+_PICTURE_ROWS, _MOST_PICTURES = 2_500, 28
 _SPARE_BITS = 0.75  # for each weight, beyond the width that the build is named after
 
 

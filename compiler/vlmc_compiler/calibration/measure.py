@@ -20,7 +20,7 @@ from vlmc_compiler.calibration.stages import Context, Graph, Stage, decoder_grap
 from vlmc_graphs.decoder import Decoder
 from vlmc_graphs.weights import Matrix, Values
 
-_BACKWARD_ROWS = 2048
+_BACKWARD_ROWS = 1536
 
 
 @dataclass
