@@ -58,7 +58,7 @@ def test_equals_pefts_merge(zoo, tmp_path, name):
 def test_the_commands_take_an_adapter(zoo, tmp_path):
     base, adapter = zoo.checkpoint("llava"), tmp_path / "adapter"
     train(base, adapter, ADAPTERS["llava"])
-    vlmc("compile", base, "--lora", adapter, "-o", tmp_path / "tuned")
+    vlmc("compile", base, "--lora", adapter, "--quant", "f32", "-o", tmp_path / "tuned")
     vlmc("verify", tmp_path / "tuned", "--reference", base, "--lora", adapter)
     assert f"is a LoRA adapter; compile {base} with" in refusal("compile", adapter, cwd=tmp_path)
 

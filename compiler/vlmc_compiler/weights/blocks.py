@@ -27,7 +27,7 @@ class Blocks:
         values = self._multiples() * self.scales.astype(np.float32)[..., None]
         if self.minimums is not None:
             values += self.minimums.astype(np.float32)[..., None]
-        return values.reshape(len(values), -1)  # type: ignore[no-any-return]
+        return values.reshape(len(values), -1)
 
     def take_blocks(self, order: Values) -> "Blocks":
         minimums = None if self.minimums is None else self.minimums[:, order]
@@ -54,7 +54,7 @@ class Blocks:
     def _multiples(self) -> Values:
         """What each weight's scale is multiplied by."""
         if self.format.table:
-            return np.array(self.format.table, np.int16)[self.levels]  # type: ignore[no-any-return]
+            return np.array(self.format.table, np.int16)[self.levels]
         return self.levels.astype(np.int16) - (0 if self.format.has_minimum else self.format.zero)
 
 

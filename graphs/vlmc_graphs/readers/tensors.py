@@ -77,7 +77,7 @@ class UnseenTensors(Tensors):
     """Has whatever is asked of it, so that settings can be checked before any weights are there."""
 
     shapes: Mapping[str, tuple[int, ...]] = field(default_factory=dict)
-    read: Callable[[str], Values] = {}.__getitem__
+    read: Callable[[str], Values] = dict[str, Values]().__getitem__
 
     def weight(self, name: str, *shape: int) -> Weight:
         return Weight(self.prefix + name, shape, lambda: self.read(name))

@@ -18,8 +18,8 @@ _REQUIRED: Any = object()
 class _Reader(gguf.GGUFReader):
     """The library slices its map for each token, and a plain array slices far faster."""
 
-    @property
-    def data(self) -> Array:  # type: ignore[override]
+    @property  # type: ignore[override]
+    def data(self) -> Array:
         return self._bytes
 
     @data.setter

@@ -44,7 +44,7 @@ class GgufModel:
 
 
 def read_gguf(pair: GgufPair) -> GgufModel:
-    mmproj = pair.mmproj and open_gguf(pair.mmproj)  # first, since it is much quicker
+    mmproj = open_gguf(pair.mmproj) if pair.mmproj else None  # first, since it is quicker
     text = open_gguf(pair.text)
     _require_language_model(text)
     if mmproj is None:

@@ -130,11 +130,11 @@ class BlockProduct:
                     at = (half * HALF_QUADS + quad) * TILE + column
                     unpacked.levels.store(at, group.levels(half, quad, column))
         for start in k.range(0, GROUP, self._step):
-            for column in range(0, TILE, LANES):
-                scale, offset = group.factors(start, column)
-                unpacked.scales.store(start // self._step * TILE + column, scale)
+            for strip in range(0, TILE, LANES):
+                scale, offset = group.factors(start, strip)
+                unpacked.scales.store(start // self._step * TILE + strip, scale)
                 if offset is not None:
-                    unpacked.offsets.store(start // self._step * TILE + column, offset)
+                    unpacked.offsets.store(start // self._step * TILE + strip, offset)
 
     def _register_tile(
         self, rows: list[Buffer], group: Value, columns: list[Index], totals: Buffer
