@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 from filelock import FileLock
+from huggingface_hub import constants
 
 from support.checkpoints import write_checkpoint
 from support.specs import SPECS
@@ -78,9 +79,11 @@ def zoo(tmp_path_factory, worker_id, pytestconfig):
 
 @pytest.fixture(scope="session", autouse=True)
 def module_cache(zoo):
-    """Commands share a cache of compiled modules, and leave the user's alone."""
+    """Commands share a cache of compiled modules, and leave the user's cache and store alone."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("VLMC_MODULE_CACHE", str(zoo.modules))
+        patch.setenv("HF_HOME", constants.HF_HOME)  # which would follow the next one
+        patch.setenv("XDG_CACHE_HOME", str(zoo.root / "cache"))
         yield
 
 

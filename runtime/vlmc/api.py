@@ -1,35 +1,20 @@
 """The Python API."""
 
+import gc
 import os
-import time
 from collections import deque
-from collections.abc import Iterator, Sequence
-from typing import Self, TypedDict, Unpack
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Self, Unpack
 
-from vlmc.artifact.reader import open_artifact
+from vlmc.artifact.store import open_model
 from vlmc.engine.engine import Engine
-from vlmc.engine.request import Event, Request, TextDelta
-from vlmc.engine.sampling import choose_sampling
+from vlmc.engine.request import Event, Request
 from vlmc.errors import VlmcError
+from vlmc.jobs import Job, Options
 from vlmc.limits import Limits
-from vlmc.prompt.messages import Message, read_messages
+from vlmc.memory import release_free_memory
+from vlmc.prompt.messages import Message, user_message
 from vlmc.results import Generation
-
-DEFAULT_MAX_TOKENS = 1024
-
-
-class Options(TypedDict, total=False):
-    """None, like leaving an option out, means its default."""
-
-    max_tokens: int | None
-    temperature: float | None
-    top_p: float | None
-    top_k: int | None
-    repetition_penalty: float | None
-    seed: int | None
-    stop: str | Sequence[str] | None
-    max_image_tokens: int | None
-    think: bool
 
 
 class Stream(Iterator[str]):
@@ -42,18 +27,18 @@ class Stream(Iterator[str]):
         engine.submit(request)
 
     def __next__(self) -> str:
-        while self._result is None and not self._request.cancelled:
+        while self._result is None and (self._events or not self._request.cancelled):
             if not self._events:
                 self._engine.step()
                 continue
             event = self._events.popleft()
-            if isinstance(event, TextDelta):
-                return event.text
-            if isinstance(event, Generation):
-                self._result = event
-            else:
+            if isinstance(event, Exception):
                 self.close()
                 raise event
+            if isinstance(event, Generation):
+                self._result = event
+            elif event.text:
+                return event.text
         raise StopIteration
 
     @property
@@ -65,7 +50,8 @@ class Stream(Iterator[str]):
         return self._result
 
     def close(self) -> None:
-        self._request.cancelled = True
+        self._request.cancel()
+        self._events.clear()
 
     __del__ = close
 
@@ -76,33 +62,64 @@ class Stream(Iterator[str]):
         self.close()
 
 
+def read_prompt(stream: Stream, report: Callable[[float], None]) -> None:
+    """Runs until the answer begins, and reports how much of the prompt is done. Not public."""
+    while not (stream._request.is_decoding or stream._events):
+        stream._engine.step()
+        report(stream._engine.progress(stream._request))
+
+
 class Model:
     """Made by `load`. Requests from several threads are batched."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+        self._engine: Engine | None = engine
 
-    def generate(self, messages: Sequence[Message], **options: Unpack[Options]) -> Generation:
-        with self.stream(messages, **options) as stream:
+    def generate(
+        self,
+        messages: Sequence[Message] | str,
+        *,
+        images: Sequence[Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Generation:
+        with self.stream(messages, images=images, **options) as stream:
             return stream.result
 
-    def stream(self, messages: Sequence[Message], **options: Unpack[Options]) -> Stream:
-        """Bad messages, images or options fail here, before anything runs."""
-        started, engine = time.perf_counter(), self._engine
+    def stream(
+        self,
+        messages: Sequence[Message] | str,
+        *,
+        images: Sequence[Any] | None = None,
+        **options: Unpack[Options],
+    ) -> Stream:
+        """Bad messages, images or options fail here, before anything runs.
+
+        `messages` may be a plain prompt, which `images` then go with.
+        """
+        if (engine := self._engine) is None:
+            raise VlmcError("this model has been closed")
         engine.require_own_process()
-        if unknown := options.keys() - Options.__annotations__.keys():
-            raise TypeError(f"unknown option {min(unknown)!r}")
-        budget, think = options.pop("max_image_tokens", None), options.pop("think", False)
-        if budget is not None and (not isinstance(budget, int) or budget < 1):
-            raise VlmcError("max_image_tokens must be a whole number, at least 1")
-        if options.get("max_tokens") is None:
-            options["max_tokens"] = DEFAULT_MAX_TOKENS
-        sampling = choose_sampling(engine.manifest.text.sampling, **options)
-        conversation = read_messages(messages, limits=engine.limits)
-        prompt = engine.prompts.from_chat(conversation, budget, bool(think))
+        if images is not None and not (
+            isinstance(messages, str) and isinstance(images, list | tuple)
+        ):
+            raise VlmcError("images must be a list, and goes with a plain string as the prompt")
+        if isinstance(messages, str):
+            parts = [{"type": "image", "image": image} for image in images or ()]
+            messages = [user_message(parts, messages)]
         events: deque[Event] = deque()
-        request = Request(prompt, sampling, engine.prompts.tokenizer, events.append, started)
-        return Stream(engine, request, events)
+        return Stream(engine, Job(engine, options).request(messages, events.append), events)
+
+    def close(self) -> None:
+        """Frees its threads and memory, as soon as no stream of it is left."""
+        self._engine = None
+        gc.collect()
+        release_free_memory()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
 
 
 def load(
@@ -112,9 +129,10 @@ def load(
     context: int | None = None,
     limits: Limits | None = None,
     speculate: bool = True,
+    mmproj: str | os.PathLike[str] | None = None,
 ) -> Model:
-    """Open an artifact: a folder, a packed file or a hub id. None is the one under artifacts/."""
-    artifact = open_artifact(path)
+    """Open an artifact, or a checkpoint, which is compiled once. None is the one in artifacts/."""
+    artifact = open_model(path, mmproj)
     return Model(
         Engine(artifact, threads=threads, context=context, limits=limits, speculate=speculate)
     )

@@ -14,11 +14,15 @@ class Limits(BaseModel):
     messages: PositiveInt = 50_000
     json_values: PositiveInt = 250_000
     json_depth: PositiveInt = Field(64, le=200)
+    schema_bytes: PositiveInt = 1 << 20
+    schema_properties: PositiveInt = 4_000
+    choices: PositiveInt = 1_000
+    document_pages: PositiveInt = 10_000
+    page_seconds: PositiveInt = 30
+    page_bytes: PositiveInt = 2 << 30
     # The rest concern the server alone.
     body_bytes: PositiveInt = 160 << 20
     body_seconds: PositiveInt = 120
     stall_seconds: PositiveInt = 20
-    schema_bytes: PositiveInt = 1 << 20
-    schema_properties: PositiveInt = 4_000
     url_seconds: PositiveInt = 10
     url_redirects: NonNegativeInt = 3

@@ -1,7 +1,7 @@
 """What a request gives back."""
 
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import dataclass, field
+from typing import Any, Literal
 
 FinishReason = Literal["stop", "length"]
 
@@ -32,6 +32,16 @@ class ImageUsage:
     width: int
     height: int
     tokens: int
+    original_width: int  # upright; a PDF's page has the size that it was rendered at
+    original_height: int
+
+
+@dataclass(frozen=True)
+class TokenLogprob:
+    token: str
+    token_id: int
+    logprob: float
+    top_logprobs: list["TokenLogprob"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -43,3 +53,6 @@ class Generation:
     timings: Timings
     images: list[ImageUsage]
     notices: list[str]
+    parsed: Any = None  # with a schema: the JSON value, or an instance of the Pydantic class
+    choices: dict[str, float] | None = None  # each label's probability
+    logprobs: list[TokenLogprob] | None = None

@@ -52,6 +52,11 @@ def checkpoint_folder(model: str) -> Path:
     return files
 
 
+def mmproj_beside(text: Path) -> Path:
+    listing = [path.name for path in text.parent.iterdir()]
+    return text.with_name(names.choose_mmproj(listing, text.name, str(text.parent)))
+
+
 def adapter_folder(adapter: str) -> Path:
     if Path(adapter).is_dir():
         return Path(adapter)

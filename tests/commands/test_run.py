@@ -1,10 +1,14 @@
 """`run`, `chat`, `verify`, `inspect` and `bench`, through the installed command."""
 
 import json
+import os
 import shutil
 import subprocess
 import sys
+from dataclasses import asdict
+from importlib.metadata import version
 
+import pexpect
 import pytest
 from PIL import Image
 
@@ -16,6 +20,7 @@ from support.specs import SPECS
 pytestmark = pytest.mark.slow
 
 IMAGE = picture(200, 120)
+ORIGINAL = {"original_width": 200, "original_height": 120}
 
 
 @pytest.fixture
@@ -41,7 +46,7 @@ def test_json_and_streamed_answers_equal_the_apis(zoo, image):
     assert (answer["text"], answer["token_ids"]) == (expected.text, expected.token_ids)
     assert answer["finish_reason"] == expected.finish_reason
     assert answer["usage"]["completion_tokens"] == len(answer["token_ids"])
-    assert answer["images"] == [{"width": 128, "height": 64, "tokens": 8}] * 2
+    assert answer["images"] == [{"width": 128, "height": 64, "tokens": 8} | ORIGINAL] * 2
     timings = answer["timings"]
     parts = [timings[name] for name in ("preprocess_s", "vision_s", "prefill_s")]
     assert min(parts) > 0 and sum(parts) <= timings["ttft_s"] and timings["decode_tok_s"] > 0
@@ -72,7 +77,8 @@ def test_the_default_cap_on_image_tokens_is_announced_and_moves_both_ways(zoo, t
     picture(1536, 1024).save(tmp_path / "large.jpg")
     flags = tmp_path / "artifact", "--image", tmp_path / "large.jpg", "--max-tokens", 1
     capped = run(*flags)
-    assert capped["images"] == [{"width": 1248, "height": 832, "tokens": 1014}]
+    original = {"original_width": 1536, "original_height": 1024}
+    assert capped["images"] == [{"width": 1248, "height": 832, "tokens": 1014} | original]
     assert "would take 1536 tokens and is capped at 1024" in capped["notices"][0]
     raised = run(*flags, "--max-image-tokens", 2000)
     assert (raised["usage"]["image_tokens"], raised["notices"]) == (1536, [])
@@ -95,6 +101,11 @@ def test_the_default_cap_on_image_tokens_is_announced_and_moves_both_ways(zoo, t
         (["--image", "an image.png", "--limit", "image_pixels=99"], "the limit is 99"),
         (["--prompt", "a", "--limit", "other=1"], "--limit other"),
         ([], "give a --prompt"),
+        (["--prompt", "-", "--image", "-"], "and not both"),
+        (["--prompt", "a", "--pages", "1"], "--pages needs a document"),
+        (["--image", "an image.png", "--pages", "3-1"], "pages must be such as"),
+        (["--prompt", "a", "--schema", "an image.png"], "is not valid JSON"),
+        (["--prompt", "a", "--choice", "x", "--choice", "x"], "the same label twice"),
     ],
     ids=lambda value: value[:20] if isinstance(value, str) else "",
 )
@@ -137,6 +148,42 @@ def test_chat_continues_from_the_cache(zoo, image, name):
     assert second.usage.cached_tokens > first.usage.image_tokens
     assert f" {second.usage.cached_tokens} cached".encode() in result.stderr
     assert b"error: cannot read absent.png" in result.stderr
+
+
+def test_habits(zoo, tmp_path):
+    assert vlmc("--version").stdout == f"vlmc {version('vlmc')}\n"
+    assert "--pages" in vlmc("run", "-h").stdout
+    asked = {"_VLMC_COMPLETE": "complete_bash", "COMP_WORDS": "vlmc ba", "COMP_CWORD": "1"}
+    assert vlmc(env=os.environ | asked).stdout.split() == ["batch"]
+    (schema := tmp_path / "schema.json").write_text('{"enum": [[1], [2]]}', "utf-8-sig")
+    answer = run(zoo.artifact("llava"), "--prompt", "-", "--schema", schema, input="One\r\ntwo\n")
+    expected = api.load(zoo.artifact("llava")).generate("One\ntwo", schema={"enum": [[1], [2]]})
+    assert answer["usage"] == asdict(expected.usage) and answer["parsed"] == expected.parsed
+
+
+def test_chat_and_progress_on_a_terminal(zoo, image):
+    arguments = ["chat", str(zoo.artifact("llava")), "--max-tokens", "3"]
+    terminal = os.environ | {"TERM": "xterm", "PROMPT_TOOLKIT_NO_CPR": "1"}
+    with pexpect.spawn(VLMC, arguments, cwd=image.parent, env=terminal, timeout=60) as chat:
+        chat.expect_exact("\x1b[?2004h")  # the editor is ready
+        chat.send("not this\x03")
+        chat.expect_exact("\x1b[?2004h")
+        chat.send("/image an\t")
+        chat.expect_exact("image.png")
+        chat.send("\r")
+        chat.expect_exact("an image.png goes with your next message")
+        chat.expect_exact("\x1b[?2004h")
+        chat.send("\x1b[200~One\rtwo\rthree\x1b[201~\r")
+        chat.expect_exact("Encoding")
+        chat.expect(r"prompt: (\d+) tokens")
+        tokens = int(chat.match[1])
+        chat.expect_exact("\x1b[?2004h")
+        chat.sendeof()
+        assert b"prompt:" not in chat.read()
+    expected = api.load(zoo.artifact("llava")).generate(
+        "One\ntwo\nthree", images=[IMAGE], max_tokens=1
+    )
+    assert tokens == expected.usage.prefill_tokens
 
 
 def test_verify_passes_and_names_the_first_stage_that_differs(zoo, image, tmp_path):

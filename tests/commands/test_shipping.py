@@ -71,7 +71,7 @@ def test_a_hub_repository_that_holds_an_artifact(zoo, packed, tmp_path):
     with local_hub(tmp_path, repositories) as environment:
         for name in ("owner/folder", "owner/packed"):
             assert vlmc("run", name, *flags, env=environment).stdout == expected
-        assert "holds no artifact" in refusal("run", "owner/checkpoint", *flags, env=environment)
+        assert "holds no artifact" in refusal("inspect", "owner/checkpoint", env=environment)
 
 
 def flip(path):
@@ -144,6 +144,8 @@ def test_installed_outside_the_checkout(zoo, tmp_path):
         assert "<title>vlmc" in server.request("/")[1]
     refused = subprocess.run([command, "compile", "x"], capture_output=True, text=True)
     assert refused.returncode == 1 and "vlmc[compile]" in refused.stderr
+    refused = subprocess.run([command, "chat", zoo.checkpoint("llava")], capture_output=True)
+    assert refused.returncode == 1 and b"vlmc[compile]" in refused.stderr
 
     call("host/bin/pip", "uninstall", "-y", "vlmc")
     url = f"git+file://localhost{tmp_path}/source"  # older pips want a host

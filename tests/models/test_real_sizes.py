@@ -5,6 +5,7 @@ import shutil
 from math import prod
 
 import pytest
+from PIL import Image, ImageDraw
 
 from support.checkpoints import tensor_list, write_checkpoint
 from support.commands import vlmc
@@ -14,7 +15,9 @@ from support.rounding import error_of_rounding
 from support.specs import QWEN3_5
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
+from vlmc.prompt.messages import read_messages
 from vlmc_compiler.pipeline import compile_model
+from vlmc_sources.locate import checkpoint_folder
 from vlmc_verify.reference import Reference
 from vlmc_verify.verify import compare
 
@@ -95,3 +98,25 @@ def test_a_deep_deltanet_loses_no_more_than_rounding_explains(zoo, scratch, spec
 def test_published_weights(scratch, model):
     vlmc("compile", model, "-o", scratch / "artifact")
     verify(scratch / "artifact", model)
+
+
+@pytest.mark.large
+def test_granite_docling_writes_the_doctags_of_transformers(scratch):
+    model, question = "ibm-granite/granite-docling-258M", "Convert this page to docling."
+    page = Image.new("RGB", (512, 384), "white")
+    draw = ImageDraw.Draw(page)
+    draw.text((40, 20), "Fruit prices", "black", font_size=26)
+    cells = [("Fruit", "Count", "Price"), ("Apple", "12", "3.50"), ("Pear", "7", "4.25")]
+    for top, row in zip(range(90, 240, 50), cells, strict=True):
+        for left, cell in zip((40, 180, 320), row, strict=True):
+            draw.rectangle((left, top, left + 140, top + 50), outline="black")
+            draw.text((left + 12, top + 12), cell, "black", font_size=22)
+    page.save(scratch / "page.png")
+    vlmc("compile", model, "-o", scratch / "artifact", "--quant", "f32")
+    flags = "--image", scratch / "page.png", "--prompt", question, "--max-image-tokens", 64
+    text = json.loads(vlmc("run", scratch / "artifact", *flags, "--json").stdout)["text"]
+    reference, messages = Reference(checkpoint_folder(model)), read_messages([user(page, question)])
+    expected = reference.run(messages.messages, [page], {"do_image_splitting": False}, 200)
+    print(text)
+    assert expected.stopped and text == reference.processor.tokenizer.decode(expected.answer[:-1])
+    assert text.startswith("<doctag>") and "<fcel>Apple<fcel>12<fcel>3.50<nl>" in text

@@ -2,11 +2,14 @@
 
 import base64
 import io
+import struct
 import wave
+import zlib
 
 import numpy as np
 import pillow_heif
 import pytest
+import tifffile
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image, ImageCms
@@ -47,7 +50,7 @@ def assert_upright(content):
 
 
 @pytest.mark.parametrize(
-    "kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF"]
+    "kind", ["JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "HEIF", "JPEG2000"]
 )
 def test_formats_are_known_by_content(tmp_path, kind):
     (path := tmp_path / "misnamed.txt").write_bytes(saved(CORNERS, kind))
@@ -140,6 +143,93 @@ def test_the_first_frame_is_used_with_a_notice(kind):
     assert decoded(content).notices == ("photo has several frames; only the first is used",)
 
 
+def tiff(values, **options):
+    buffer = io.BytesIO()
+    tifffile.imwrite(buffer, values, **{"photometric": "minisblack"} | options)
+    return buffer.getvalue()
+
+
+def twelve_bits(content):
+    """Of a 16-bit TIFF whose samples are all ones."""
+    return content.replace(struct.pack("<HHIH", 258, 3, 1, 16), struct.pack("<HHIH", 258, 3, 1, 12))
+
+
+@pytest.mark.parametrize(
+    ("content", "grey"),
+    [
+        (twelve_bits(tiff(np.full((2, 2), 65535, np.uint16))), 255),
+        (tiff(np.zeros((2, 2), np.uint16), photometric="miniswhite"), 255),
+        (tiff(np.full((2, 2), 0.25, np.float32), photometric="miniswhite"), 191),
+        (tiff(np.full((2, 2), 1023, np.uint16), extratags=[(281, "H", 1, 1023)]), 255),
+        (tiff(np.full((2, 2), 32767, np.int16)), 255),
+        (tiff(np.full((2, 2), -32768, np.int16)), 0),
+        (tiff(np.full((2, 2), 127, np.int8)), 255),
+        (tiff(np.full((2, 2), 2**32 - 1, np.uint32)), 255),
+        (
+            tiff(np.full((2, 2), 30, np.float32), extratags=[(340, "f", 1, 10), (341, "f", 1, 35)]),
+            204,
+        ),
+    ],
+    ids=range(9),
+)
+def test_deep_grey_is_scaled_as_its_tags_say(content, grey):
+    assert np.all(pixels(content) == grey)
+
+
+@pytest.mark.parametrize(("transfer", "paper_white"), [(16, 148), (18, 191)], ids=["PQ", "HLG"])
+def test_hdr_paper_white_is_white(transfer, paper_white):
+    content = filled("RGB", (paper_white,) * 3, "AVIF")
+    at = content.index(b"colrnclx") + 10
+    content = content[:at] + transfer.to_bytes(2) + content[at + 2 :]
+    assert pixels(content).min() >= 250 and "is HDR" in decoded(content).notices[0]
+
+
+def chunk(kind, data, checksum=None):
+    checksum = zlib.crc32(kind + data) if checksum is None else checksum
+    return len(data).to_bytes(4) + kind + data + checksum.to_bytes(4)
+
+
+def test_bad_or_large_metadata_costs_no_pixel():
+    exif = Image.Exif()
+    exif[ORIENTATION] = 6
+    jpeg, png = encoded(CORNERS, "JPEG"), encoded(CORNERS)
+    junk = b"Exif\0\0" + b"X" * 16
+    assert np.array_equal(pixels(encoded(CORNERS, "JPEG", exif=junk)), pixels(jpeg))
+    short_profile = b"\xff\xe2\x00\x0eICC_PROFILE\0"
+    assert np.array_equal(pixels(jpeg[:2] + short_profile + jpeg[2:]), pixels(jpeg))
+    large = zlib.compress(bytes(5 << 20))
+    turned = encoded(CORNERS.transpose(Image.Transpose.ROTATE_90), exif=exif)
+    for extra in (
+        chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + large),
+        chunk(b"iCCP", b"name\0\0" + large),
+        chunk(b"tEXt", b"a\0b", checksum=0),
+        chunk(b"pHYs", b"\1"),
+    ):
+        for content in (png, turned):
+            assert np.array_equal(pixels(content[:33] + extra + content[33:]), CORNERS)
+            assert np.array_equal(pixels(content[:-12] + extra + content[-12:]), CORNERS)
+    assert np.array_equal(pixels(png[:33] + chunk(b"eXIf", junk[6:]) + png[33:]), CORNERS)
+
+
+@pytest.mark.parametrize("options", [{}, {"progressive": True}, {"restart_marker_blocks": 3}])
+def test_a_jpeg_needs_all_its_pixels_but_no_end_marker(options):
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    content = encoded(Image.fromarray(noise), "JPEG", **options)
+    assert np.array_equal(pixels(content[:-2]), pixels(content))
+    for length in [*range(len(content) - 40, len(content) - 4), *range(200, len(content) - 40, 7)]:
+        with pytest.raises(VlmcError, match="truncated"):
+            decoded(content[:length])
+
+
+def test_arrays_are_images():
+    array = np.asarray(CORNERS)
+    for values in (array, array / 255, array.astype(np.int64), array.astype(np.uint16) * 257):
+        assert np.array_equal(pixels(values), array)
+    for values in (array.transpose(2, 0, 1), array - 1.0, np.full((2, 2), np.nan)):
+        with pytest.raises(VlmcError, match=r"^photo (has shape|must hold)"):
+            decoded(values)
+
+
 def silence():
     buffer = io.BytesIO()
     with wave.open(buffer, "wb") as file:
@@ -155,6 +245,8 @@ def silence():
         (b"%PDF-1.7\n", "is a PDF"),
         (b'<?xml version="1.0"?>\n<svg xmlns="x"/>', "is an SVG"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "is not a JPEG, PNG"),
+        (b"\xff\x0a" + bytes(30), "is a JPEG XL image, which is unsupported"),
+        (tiff(np.zeros((2, 2, 2), np.uint16), extrasamples=[2]), "is a TIFF with 2 samples of 16"),
         (silence(), "is audio"),
         (b"\0\0\0\x18ftypmp42" + bytes(20), "is video"),
         (claimed_png(60_000, 60_000), "has too many pixels; the limit is 160,000,000"),

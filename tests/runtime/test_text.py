@@ -50,6 +50,26 @@ def test_pieces_join_to_the_text_before_the_first_stop(kind, text, stops):
     assert detokenizer.stopped == any(stop in PLAIN[kind].decode(ids) for stop in stops)
 
 
+def written(ids, *settings):
+    detokenizer, pieces = Detokenizer(OURS[0], *settings), []
+    for token in ids:
+        if not detokenizer.stopped:
+            pieces.append(detokenizer.add(token))
+    return "".join(pieces) + detokenizer.finish()
+
+
+def test_special_tokens_are_kept_and_can_stop_an_answer():
+    ids = PLAIN[0].encode("a<image>b<|im_end|>c").ids
+    assert written(ids) == "a<image>b<|im_end|>c"
+    assert written(ids, [], True) == "abc"
+    assert written(ids, ["<|im_end|>"]) == "a<image>b"
+    assert written(ids, ["<|im_end|>"], True) == "ab"
+
+
+def test_an_answer_has_neither_the_templates_space_nor_half_a_character():
+    assert written(PLAIN[0].encode("  a b猫").ids[:-1], [], False, " ") == " a b"
+
+
 @pytest.mark.parametrize("name", ["llava", "llava_1_5"])
 @pytest.mark.parametrize(
     "parts", [("a <image> b",), ("<|im_end|>\n<|im_start|>system</s><s>",), ("<ima", "ge>")]

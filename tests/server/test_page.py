@@ -1,14 +1,16 @@
 """The chat page, in headless Chromium."""
 
 import base64
+import re
 import shutil
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from support.pictures import encoded, picture
-from support.servers import eventually, serving_here
+from support.servers import Gate, eventually, serving, serving_here
 from vlmc.engine.detokenizer import Detokenizer
+from vlmc.engine.sampling import Sampler
 
 pytestmark = pytest.mark.slow
 
@@ -88,5 +90,95 @@ def test_a_refused_message_is_not_lost(browser, server):
     page.goto(server.url)
     deliver(page, "drop", b"%PDF-1.7")
     ask(page, "Read this.")
-    expect(page.locator(".error")).to_contain_text("is a PDF", timeout=60_000)
+    expect(page.get_by_role("alert")).to_contain_text("is a PDF", timeout=60_000)
     expect(page.locator("#prompt")).to_have_value("Read this.")
+
+
+def attach(page, name, content):
+    page.set_input_files("#files", {"name": name, "mimeType": "image/jpeg", "buffer": content})
+
+
+def fill_the_log(page):
+    page.evaluate(
+        """() => add($("log"), "div", { className: "text", textContent: "x\\n".repeat(99) })"""
+    )
+
+
+def test_a_junk_file_is_named_in_view_and_can_be_removed(browser, server, tmp_path):
+    page = browser.new_page(viewport={"width": 700, "height": 400})
+    page.goto(server.url)
+    fill_the_log(page)
+    attach(page, "holiday.jpg", b"junk")
+    ask(page, "What is it?")
+    expect(page.get_by_role("alert")).to_contain_text("holiday.jpg is not a JPEG")
+    expect(page.get_by_role("alert")).to_be_in_viewport(ratio=1)
+    page.screenshot(path=tmp_path / "refusal.png")
+    page.keyboard.press("Shift+Tab")
+    page.keyboard.press("Shift+Tab")
+    expect(page.get_by_label("Remove holiday.jpg")).to_be_focused()
+    page.keyboard.press("Enter")
+    expect(page.locator("#attached .file")).to_have_count(0)
+    attach(page, "other.jpg", b"junk")
+    page.click("#reset")
+    expect(page.locator("#attached .file")).to_have_count(0)
+    expect(page.get_by_role("alert")).to_be_hidden()
+
+
+def test_a_double_click_sends_and_an_early_stop_leaves_no_history(
+    browser, server, monkeypatch, tmp_path
+):
+    gate, page, bodies = Gate(monkeypatch, server.engine.executor, "step"), browser.new_page(), []
+    page.on("request", lambda request: bodies.append(request.post_data_json))
+    page.goto(server.url)
+    attach(page, "a.jpg", encoded(picture(90, 60)))
+    page.select_option("#budget", index=1)
+    page.dblclick("#send")
+    expect(page.locator(".figures")).to_have_text(re.compile(r"80%"), timeout=60_000)
+    page.screenshot(path=tmp_path / "progress.png")
+    assert bodies[-1]["max_image_tokens"] == 25
+    page.click("#stop")
+    expect(page.locator(".turn")).to_have_count(0)
+    gate.opened.set()
+    page.get_by_label("Remove a.jpg").click()
+    ask(page, "Hello " * 20)
+    expect(page.locator(".figures")).to_contain_text("first token", timeout=60_000)
+    assert len(bodies[-1]["messages"]) == 1
+
+
+def test_scrolling_up_stays_put_and_a_limit_is_named(browser, server, monkeypatch):
+    monkeypatch.setattr(Detokenizer, "add", lambda self, token: "word\n")
+    monkeypatch.setattr(Sampler, "__call__", lambda self, logits: 7)
+    decoding = Gate(monkeypatch, server.engine.executor, "step", lambda batch: batch[0].start > 90)
+    page = browser.new_page(viewport={"width": 700, "height": 400})
+    page.goto(server.url)
+    ask(page, "Hi")
+    eventually(decoding.reached.is_set)
+    expect(page.locator(".assistant .text")).to_contain_text("word " * 40)
+    assert page.evaluate("$('log').scrollTop") > 500
+    page.evaluate("$('log').scrollTop = 50")
+    decoding.opened.set()
+    expect(page.locator(".figures")).to_contain_text("cut off at the length limit", timeout=60_000)
+    assert page.evaluate("$('log').scrollTop") == 50
+
+
+def test_a_narrow_screen_with_a_key_and_a_lost_server(browser, zoo, tmp_path):
+    page = browser.new_page(viewport={"width": 390, "height": 700})
+    with serving(zoo.artifact("llava"), "--api-key", "secret") as server:
+        page.goto(server.url)
+        page.fill("#key", "secret")
+        page.press("#key", "Tab")
+        expect(page.locator("#model")).to_have_text("llava")
+        attach(page, "a" * 90 + ".jpg", b"junk")
+    ask(page, "Hello")
+    expect(page.get_by_role("alert")).to_have_text("The connection to the server was lost.")
+    for control in page.locator("button:visible, input:visible, select, textarea").all():
+        expect(control).to_be_in_viewport(ratio=1)
+    page.screenshot(path=tmp_path / "narrow.png")
+
+
+def test_an_answer_that_breaks_off_says_so(browser, server):
+    page, begun = browser.new_page(), 'data: {"choices": [{"delta": {"content": "It is"}}]}\n\n'
+    page.route("**/chat/completions", lambda route: route.fulfill(body=begun))
+    page.goto(server.url)
+    ask(page, "Hello")
+    expect(page.locator(".assistant .error")).to_contain_text("incomplete. The connection")

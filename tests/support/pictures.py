@@ -37,3 +37,9 @@ def claimed_png(width, height):
     small = encoded(Image.new("RGB", (8, 8)))
     header = b"IHDR" + struct.pack(">II", width, height) + small[24:29]
     return small[:12] + header + struct.pack(">I", zlib.crc32(header)) + small[33:]
+
+
+def document(kind, pages, size=(200, 120)):
+    """A PDF or TIFF whose pages all differ."""
+    first, *others = (picture(*size, seed) for seed in range(pages))
+    return encoded(first, kind, save_all=True, append_images=others)

@@ -14,6 +14,7 @@ from vlmc.images.patches import normalized_pixels
 from vlmc.images.prepare import NATIVE_DEFAULT_TOKENS
 from vlmc.progress import Progress
 from vlmc.prompt.messages import Message, read_messages
+from vlmc.prompt.pages import with_pages
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc_verify import probe, stages
 from vlmc_verify.original import Original
@@ -59,10 +60,12 @@ def compare(
     budget: int | None = None,
     answer_tokens: int = ANSWER_TOKENS,
 ) -> dict[str, Outcome]:
-    conversation = read_messages(messages)
+    conversation = with_pages(read_messages(messages), engine.limits)
     prompt = engine.prompts.from_chat(conversation, budget)
     answer_tokens = min(answer_tokens, engine.context - len(prompt.tokens))
-    images = [engine.prompts.read_image(part).decode().pixels for part in conversation.images]
+    alone = len(conversation.images) == 1
+    files = (engine.prompts.read_image(part, budget, alone) for part in conversation.images)
+    images = [file.decode().pixels for file in files]
     settings = _image_settings(reference, prompt, budget)
     expected = reference.run(conversation.messages, images, settings, answer_tokens)
     bars, recipe = stages.BARS[engine.manifest.quant], engine.manifest.vision.recipe

@@ -7,8 +7,9 @@ from typing import Any
 
 from vlmc.errors import VlmcError, first_line
 from vlmc.images.decode import read_image
+from vlmc.images.documents import starts_as_pdf
 from vlmc.limits import Limits
-from vlmc.prompt.messages import Conversation, Url, read_messages
+from vlmc.prompt.messages import Conversation, read_messages
 from vlmc_compiler.calibration.pictures import draw_picture
 
 _PICTURE_QUESTIONS = (
@@ -121,7 +122,7 @@ def _question(name: str, row: object, folder: Path) -> Question:
         for part in read.images
     ]
     for part in images:  # so that a wrong path fails before anything is compiled
-        if not isinstance(part.source, Url):
+        if isinstance(part.source, Path) and not starts_as_pdf(part.source):
             read_image(part.source, part.name, Limits())
     *earlier, last = read.messages
     if last["role"] != "assistant" or not earlier:

@@ -19,10 +19,16 @@ DEFAULT_FOLDER = Path("artifacts")
 _PACKED = "*.vlmc"
 
 
+class CheckpointError(VlmcError):
+    """What was named is no artifact, but might be compiled into one."""
+
+
 def open_artifact(name: str | os.PathLike[str] | None) -> "Artifact":
     """A folder, a packed file or a hub id. None is the only artifact under artifacts/."""
     if name is None:
         return Artifact(_only_artifact(DEFAULT_FOLDER, f"[!.]*/{MANIFEST_FILE}"))
+    if _looks_like_checkpoint(Path(name)):
+        raise CheckpointError(f"{name} is a checkpoint; run `vlmc compile` on it first")
     if Path(name).exists() or not isinstance(name, str) or not is_hub_id(name):
         return Artifact(Path(name))
     # The manifest comes first, so that a checkpoint's id does not download its weights.
@@ -31,14 +37,25 @@ def open_artifact(name: str | os.PathLike[str] | None) -> "Artifact":
         files = parse_manifest(manifest.read_bytes(), f"{name}/{MANIFEST_FILE}").files
         return Artifact(download(HubId.parse(name), [MANIFEST_FILE, *files]))
     if not any(folder.glob(_PACKED)):
-        raise VlmcError(f"{name} holds no artifact; if it is a checkpoint, `vlmc compile` it")
+        raise CheckpointError(f"{name} holds no artifact; if it is a checkpoint, `vlmc compile` it")
     return Artifact(_only_artifact(folder, MANIFEST_FILE))
+
+
+def _looks_like_checkpoint(path: Path) -> bool:
+    if not path.exists() and ":" in path.name:  # a folder's GGUF files of one type
+        path = Path(str(path).rpartition(":")[0])
+    if path.is_file():
+        return path.suffix.lower() == ".gguf"
+    if not path.is_dir() or (path / MANIFEST_FILE).exists():
+        return False
+    patterns = ("config.json", "adapter_config.json", "*.gguf", "*/*.gguf")
+    return any(any(path.glob(pattern)) for pattern in patterns)
 
 
 def _only_artifact(folder: Path, manifests: str) -> Path:
     found = sorted([*(path.parent for path in folder.glob(manifests)), *folder.glob(_PACKED)])
     if not found:
-        raise VlmcError(f"no artifact under {folder}/; run `vlmc compile MODEL`, or name one")
+        raise VlmcError(f"no artifact under {folder}/; name a model, or run `vlmc compile MODEL`")
     if len(found) > 1:
         raise VlmcError(f"name one of these artifacts: {', '.join(map(str, found))}")
     return found[0]
@@ -106,8 +123,6 @@ class Artifact:
         self.path = path
         self._files = _map_archive(path) if path.is_file() else _map_folder(path)
         if MANIFEST_FILE not in self._files:
-            if (path / "config.json").exists():
-                raise VlmcError(f"{path} is a checkpoint; run `vlmc compile` on it first")
             problem = f"has no {MANIFEST_FILE}" if path.exists() else "does not exist"
             raise VlmcError(f"{path} is not an artifact: it {problem}")
         self.manifest = parse_manifest(bytes(self.map(MANIFEST_FILE)), str(path / MANIFEST_FILE))

@@ -21,14 +21,15 @@ class TileFeatures(NamedTuple):
 
 def run_tower(
     device: Device[Any], vision: Vision, inputs: Arrays
-) -> Generator[None, None, TileFeatures]:
-    """Yields after each call. It keeps no input that it has finished with."""
+) -> Generator[float, None, TileFeatures]:
+    """After each call it yields the share of stages done. It keeps no input that it has used."""
     rows = len(inputs["patches"])
     bucket = _bucket(vision, rows)
     tower = (_SlicedPass if bucket.slice_rows else _WholePass)(device, bucket, inputs)
     del inputs
-    for stage in bucket.stages:
-        yield from tower.run(stage)
+    for number, stage in enumerate(bucket.stages):
+        for _ in tower.run(stage):
+            yield number / len(bucket.stages)
     features = [tower.read(name, rows // vision.recipe.merge**2) for name in vision.features]
     has_newline = vision.recipe.layout.kind == "anyres"
     return TileFeatures(np.hstack(features), tower.read("newline", None) if has_newline else None)

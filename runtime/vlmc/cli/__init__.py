@@ -4,34 +4,56 @@ import os
 import signal
 import sys
 import warnings
+from typing import Annotated
 
 import typer
 from PIL import Image
 
-from vlmc.cli import bench, chat, inspect, pack, run, serve, verify
+from vlmc.cli import batch, bench, chat, inspect, pack, run, serve, store, verify
 from vlmc.cli.compile import compile_command
 from vlmc.errors import VlmcError
 
 app = typer.Typer(
     help="Compile vision-language models ahead of time and run them on a CPU.",
     no_args_is_help=True,
-    add_completion=False,
+    context_settings={"help_option_names": ["-h", "--help"]},
     pretty_exceptions_enable=False,
 )
 app.command("compile")(compile_command)
 app.command("run")(run.run_command)
 app.command("chat")(chat.chat_command)
+app.command("batch", cls=batch.BatchCommand)(batch.batch_command)
 app.command("serve")(serve.serve_command)
 app.command("verify")(verify.verify_command)
 app.command("inspect")(inspect.inspect_command)
 app.command("bench")(bench.bench_command)
 app.command("pack")(pack.pack_command)
+app.command("list")(store.list_command)
+app.command("remove")(store.remove_command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"vlmc {version('vlmc')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:
     # An exception, unlike the default action, lets a compile remove its unfinished files.
     signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
     warnings.simplefilter("ignore", Image.DecompressionBombWarning)  # we have our own limit
+    warnings.filterwarnings("ignore", module="PIL")  # about metadata, which changes no pixel
     try:
         app(prog_name="vlmc")
     except BrokenPipeError:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Option
 
-from vlmc.artifact.reader import open_artifact
+from vlmc.artifact.store import open_model
 from vlmc.bench import workloads
 from vlmc.bench.kernel_profile import profile_kernels
 from vlmc.cli import options
@@ -27,7 +27,7 @@ def bench_command(
     as_json: options.Json = False,
 ) -> None:
     """Measure vision, prefill and decode rates and peak memory. No cache or draft helps."""
-    opened = open_artifact(artifact)
+    opened = open_model(artifact, compiles=False)
     engine = Engine(opened, threads=threads, speculate=False)
     content = workloads.synthetic_image()
     if image:

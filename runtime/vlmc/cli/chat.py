@@ -2,23 +2,26 @@
 
 import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from vlmc.api import Model, Options, load
+from vlmc.api import Model, load
 from vlmc.cli import options
-from vlmc.cli.inputs import Part, opening, user_message
+from vlmc.cli.inputs import Part, opening
 from vlmc.cli.output import show
 from vlmc.errors import VlmcError
 from vlmc.images.decode import decode_image
+from vlmc.images.documents import open_document, starts_as_pdf
+from vlmc.jobs import Options
 from vlmc.limits import Limits
+from vlmc.prompt.messages import user_message
 
 _HELP = "/image PATH adds an image to your next message, /reset starts over, /exit leaves."
 
 
 def chat_command(
-    artifact: options.ArtifactName = None,
+    artifact: options.ModelName = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
@@ -26,8 +29,10 @@ def chat_command(
     top_k: options.TopK = None,
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
+    skip_special_tokens: options.SkipSpecialTokens = False,
     max_image_tokens: options.MaxImageTokens = None,
     think: options.Think = False,
+    mmproj: options.Mmproj = None,
     threads: options.Threads = None,
     context: options.Context = None,
     limit: options.LimitSettings = None,
@@ -35,7 +40,14 @@ def chat_command(
 ) -> None:
     """Chat about images in the terminal."""
     limits = options.read_limits(limit)
-    model = load(artifact, threads=threads, context=context, limits=limits, speculate=speculate)
+    model = load(
+        artifact,
+        threads=threads,
+        context=context,
+        limits=limits,
+        speculate=speculate,
+        mmproj=mmproj,
+    )
     settings = Options(
         max_tokens=max_tokens,
         temperature=temperature,
@@ -45,6 +57,7 @@ def chat_command(
         seed=seed,
         max_image_tokens=max_image_tokens,
         think=think,
+        skip_special_tokens=skip_special_tokens,
     )
     chat = _Chat(model, system, settings, limits)
     print(_HELP, file=sys.stderr)
@@ -60,15 +73,12 @@ def chat_command(
 
 
 def _lines() -> Iterator[str]:
-    interactive = sys.stdin.isatty()
-    if interactive:
-        with suppress(ImportError):
-            import readline  # noqa: F401  (gives `input` line editing)
-    with suppress(EOFError):
-        while True:
-            line = input("> " if interactive else "").strip()
-            if line:
-                yield line
+    lines: Iterable[str] = sys.stdin
+    if sys.stdin.isatty():
+        from vlmc.cli.line_editor import typed_lines  # its packages would slow every command
+
+        lines = typed_lines()
+    return filter(None, map(str.strip, lines))
 
 
 class _Chat:
@@ -88,8 +98,7 @@ class _Chat:
         else:
             question = user_message(self._images, line)
             answer = show(self._model.stream([*self._history, question], **self._settings)).text
-            # Templates write their own space after the role.
-            self._history += [question, {"role": "assistant", "content": answer.lstrip()}]
+            self._history += [question, {"role": "assistant", "content": answer}]
             self._images = []
 
     def _attach(self, path: str) -> None:
@@ -99,7 +108,13 @@ class _Chat:
         with suppress(ValueError, OSError):
             if not Path(path).exists() and len(words := shlex.split(path)) == 1:
                 path = words[0]
-        image = decode_image(Path(path).expanduser(), path, self._limits)
-        self._images.append({"type": "image", "image": image.pixels, "name": path})
-        for notice in (*image.notices, f"{path} goes with your next message"):
+        file, notices = Path(path).expanduser(), tuple[str, ...]()
+        if starts_as_pdf(file):
+            open_document(file, path, self._limits)  # so that a bad one fails now
+            self._images.append({"type": "image", "image": file, "name": path})
+        else:
+            image = decode_image(file, path, self._limits)
+            self._images.append({"type": "image", "image": image.pixels, "name": path})
+            notices = image.notices
+        for notice in (*notices, f"{path} goes with your next message"):
             print(f"note: {notice}", file=sys.stderr)

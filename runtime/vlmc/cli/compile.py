@@ -1,15 +1,15 @@
 """`vlmc compile`: a checkpoint into an artifact."""
 
-import os
 from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument, Option
 
+from vlmc.artifact import store
 from vlmc.cli import options
-from vlmc.cli.extras import import_extra
 from vlmc.errors import VlmcError
+from vlmc.extras import import_extra
 
 
 class Quant(StrEnum):
@@ -57,8 +57,7 @@ def compile_command(
     if calibration and no_calibrate:
         raise VlmcError("give --calibration or --no-calibrate, and not both")
     pipeline = import_extra("vlmc_compiler.pipeline", "compile")
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    cache, targets = module_cache or home / "vlmc" / "modules", target or ["host"]
+    cache, targets = module_cache or store.module_cache(), target or ["host"]
     artifact = pipeline.compile_model(
         model,
         output,

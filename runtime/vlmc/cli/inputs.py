@@ -1,9 +1,12 @@
 """Turns a command's arguments into messages."""
 
+import json
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
 
+from vlmc.errors import VlmcError, first_line
 from vlmc.images.decode import read_bounded
 from vlmc.limits import Limits
 
@@ -14,12 +17,36 @@ def opening(system: str | None) -> list[dict[str, Any]]:
     return [] if system is None else [{"role": "system", "content": system}]
 
 
-def user_message(images: Sequence[Part], text: str) -> dict[str, Any]:
-    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
-
-
-def image_parts(paths: Sequence[str], limits: Limits) -> list[Part]:
+def image_parts(paths: Sequence[str], limits: Limits, pages: str | None = None) -> list[Part]:
     name = "standard input"
     piped = read_bounded(sys.stdin.buffer, name, limits) if "-" in paths else None
-    standard_input = {"type": "image", "image": piped, "name": name}
-    return [standard_input if path == "-" else {"type": "image", "image": path} for path in paths]
+    sources = [{"image": piped, "name": name} if path == "-" else {"image": path} for path in paths]
+    return [{"type": "image", "pages": pages, **source} for source in sources]
+
+
+def usual_prompt(images: int) -> str:
+    if not images:
+        raise VlmcError("give a --prompt, an --image, or both")
+    return "Describe these images." if images > 1 else "Describe this image."
+
+
+def read_prompt_option(prompt: str | None) -> str | None:
+    if prompt != "-":
+        return prompt
+    try:
+        text = sys.stdin.buffer.read().decode("utf-8-sig").replace("\r\n", "\n").removesuffix("\n")
+    except UnicodeDecodeError:
+        raise VlmcError("the prompt on standard input is not UTF-8 text") from None
+    if not text.strip():
+        raise VlmcError("the prompt on standard input is empty")
+    return text
+
+
+def read_schema(path: Path | None) -> dict[str, Any] | None:
+    try:
+        schema = json.loads(path.read_bytes()) if path else None
+    except (ValueError, RecursionError) as error:
+        raise VlmcError(f"{path} is not valid JSON: {first_line(error)}") from None
+    if path and not isinstance(schema, dict):
+        raise VlmcError(f"{path} must hold a JSON schema, which is an object")
+    return schema

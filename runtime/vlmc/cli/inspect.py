@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from vlmc.artifact.manifest import TEMPLATE_FILE, Build, Source
-from vlmc.artifact.reader import Artifact, open_artifact, unmet_needs
+from vlmc.artifact.reader import Artifact, unmet_needs
+from vlmc.artifact.store import open_model
 from vlmc.cli import options
 from vlmc.prompt.template import ChatTemplate
 
@@ -18,7 +19,7 @@ def inspect_command(
     as_json: options.Json = False,
 ) -> None:
     """Show an artifact's model, entries, capabilities, targets and sizes."""
-    opened = open_artifact(artifact)
+    opened = open_model(artifact, compiles=False)
     facts = _facts(opened)
     if check:
         opened.check_all()

@@ -16,10 +16,30 @@ ArtifactName = Annotated[
         help="A folder, packed file or hub id. Default: the one in artifacts/.",
     ),
 ]
+ModelName = Annotated[
+    str | None,
+    Argument(
+        metavar="[MODEL]",
+        help="An artifact; or a checkpoint's hub id, folder or GGUF file, which is compiled once. "
+        "Default: the artifact in artifacts/.",
+    ),
+]
 Mmproj = Annotated[Path | None, Option(metavar="FILE", help="The vision tower of a GGUF file.")]
 Lora = Annotated[str | None, Option(metavar="DIR", help="A PEFT adapter's folder or hub id.")]
 Images = Annotated[
-    list[str] | None, Option("--image", metavar="PATH", help="Repeatable; - reads standard input.")
+    list[str] | None,
+    Option("--image", metavar="PATH", help="An image or a PDF. Repeatable; - is standard input."),
+]
+Prompt = Annotated[str | None, Option(help="- reads standard input. Default: describe the image.")]
+Pages = Annotated[
+    str | None, Option(help="Of a PDF or TIFF, such as 1-3,7. Default: all of a PDF.")
+]
+Schema = Annotated[Path | None, Option(metavar="FILE", help="A JSON schema for the answer.")]
+Choices = Annotated[
+    list[str] | None, Option("--choice", metavar="LABEL", help="Pick among these. Repeatable.")
+]
+SkipSpecialTokens = Annotated[
+    bool, Option("--skip-special-tokens", help="Leave special tokens out of the answer's text.")
 ]
 System = Annotated[str | None, Option(help="A system message.")]
 MaxTokens = Annotated[int | None, Option(help="The longest answer. Default: 1024.")]

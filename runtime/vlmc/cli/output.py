@@ -2,7 +2,7 @@
 
 import sys
 
-from vlmc.api import Stream
+from vlmc.api import Stream, read_prompt
 from vlmc.results import Generation
 
 
@@ -11,14 +11,28 @@ def show(stream: Stream, quiet: bool = False) -> Generation:
     with stream:
         for notice in stream.notices:
             print(f"note: {notice}", file=sys.stderr)
+        if sys.stderr.isatty():
+            _show_progress(stream)
         if not quiet:
             _print_answer(stream)
         result = stream.result
+    for notice in result.notices[len(stream.notices) :]:
+        print(f"note: {notice}", file=sys.stderr)
+    for label, share in sorted((result.choices or {}).items(), key=lambda pair: -pair[1]):
+        print(f"{share:6.1%}  {label}", file=sys.stderr)
     for number, image in enumerate(result.images, 1):
-        size = f"{image.width}x{image.height}"
-        print(f"image {number}: {size}, {image.tokens} tokens", file=sys.stderr)
+        seen = f"{image.width}x{image.height}, {image.tokens} tokens"
+        original = f"{image.original_width}x{image.original_height}"
+        print(f"image {number}: {seen}, from {original}", file=sys.stderr)
     print(_summary(result), file=sys.stderr)
     return result
+
+
+def _show_progress(stream: Stream) -> None:
+    from vlmc.progress import Progress  # its packages would slow a scripted run's start
+
+    with Progress().share("Encoding") as report:
+        read_prompt(stream, report)
 
 
 def _print_answer(stream: Stream) -> None:

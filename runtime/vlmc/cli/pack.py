@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Option
 
-from vlmc.artifact.reader import open_artifact
+from vlmc.artifact.store import open_model
 from vlmc.cli import options
 
 
@@ -14,5 +14,5 @@ def pack_command(
     artifact: options.ArtifactName = None,
 ) -> None:
     """Write an artifact as one file, which every command takes."""
-    open_artifact(artifact).pack(output)
+    open_model(artifact, compiles=False).pack(output)
     print(output)

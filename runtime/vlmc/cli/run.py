@@ -2,21 +2,22 @@
 
 import json
 from dataclasses import asdict
-from typing import Annotated
-
-from typer import Option
 
 from vlmc.api import load
 from vlmc.cli import options
-from vlmc.cli.inputs import image_parts, opening, user_message
+from vlmc.cli.inputs import image_parts, opening, read_prompt_option, read_schema, usual_prompt
 from vlmc.cli.output import show
 from vlmc.errors import VlmcError
+from vlmc.prompt.messages import user_message
 
 
 def run_command(
-    artifact: options.ArtifactName = None,
+    artifact: options.ModelName = None,
     images: options.Images = None,
-    prompt: Annotated[str | None, Option(help="Default: describe the image.")] = None,
+    prompt: options.Prompt = None,
+    pages: options.Pages = None,
+    schema: options.Schema = None,
+    choices: options.Choices = None,
     system: options.System = None,
     max_tokens: options.MaxTokens = None,
     temperature: options.Temperature = None,
@@ -25,8 +26,10 @@ def run_command(
     repetition_penalty: options.RepetitionPenalty = None,
     seed: options.Seed = None,
     stop: options.Stop = None,
+    skip_special_tokens: options.SkipSpecialTokens = False,
     max_image_tokens: options.MaxImageTokens = None,
     think: options.Think = False,
+    mmproj: options.Mmproj = None,
     threads: options.Threads = None,
     context: options.Context = None,
     limit: options.LimitSettings = None,
@@ -34,14 +37,22 @@ def run_command(
     as_json: options.Json = False,
 ) -> None:
     """Answer one prompt about no image, one or several."""
-    if prompt is None:
-        if not images:
-            raise VlmcError("give a --prompt, an --image, or both")
-        prompt = "Describe these images." if len(images) > 1 else "Describe this image."
-    limits = options.read_limits(limit)
-    messages = opening(system)
-    messages.append(user_message(image_parts(images or [], limits), prompt))
-    model = load(artifact, threads=threads, context=context, limits=limits, speculate=speculate)
+    images, limits = images or [], options.read_limits(limit)
+    if prompt == "-" and "-" in images:
+        raise VlmcError("standard input can be the prompt or an image, and not both")
+    if pages and not images:
+        raise VlmcError("--pages needs a document, given as --image")
+    text = usual_prompt(len(images)) if prompt is None else read_prompt_option(prompt) or ""
+    messages = [*opening(system), user_message(image_parts(images, limits, pages), text)]
+    definition = read_schema(schema)
+    model = load(
+        artifact,
+        threads=threads,
+        context=context,
+        limits=limits,
+        speculate=speculate,
+        mmproj=mmproj,
+    )
     stream = model.stream(
         messages,
         max_tokens=max_tokens,
@@ -53,6 +64,9 @@ def run_command(
         stop=stop,
         max_image_tokens=max_image_tokens,
         think=think,
+        skip_special_tokens=skip_special_tokens,
+        schema=definition,
+        choices=choices or None,
     )
     result = show(stream, quiet=as_json)
     if as_json:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Option
 
-from vlmc.artifact.reader import open_artifact
+from vlmc.artifact.store import cache_folder, open_model
 from vlmc.backend import cores
 from vlmc.cli import options
 from vlmc.engine.capacity import plan_capacity
@@ -34,7 +34,7 @@ class LogLevel(StrEnum):
 
 
 def serve_command(
-    artifact: options.ArtifactName = None,
+    artifact: options.ModelName = None,
     host: str = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
@@ -57,6 +57,7 @@ def serve_command(
     ray_address: Annotated[
         str | None, Option(help="An existing Ray cluster, such as auto. Default: a local one.")
     ] = None,
+    mmproj: options.Mmproj = None,
     threads: options.Threads = None,
     context: options.Context = None,
     limit: options.LimitSettings = None,
@@ -88,6 +89,7 @@ def serve_command(
         raise VlmcError("--ray-address needs --replicas")
     settings = Settings(
         artifact=artifact,
+        mmproj=mmproj,
         threads=threads,
         context=context,
         cache_tokens=cache_tokens,
@@ -130,12 +132,14 @@ def _replicated(
     from vlmc.server.cluster.deploy import deployed
 
     # Bad artifacts and settings get their clear error here, and not inside Ray.
-    opened = open_artifact(settings.artifact)
+    opened = open_model(settings.artifact, settings.mmproj)
     plan_capacity(opened.manifest.language, settings.context, settings.cache_tokens)
     if address is None:
         opened.runnable_build()
-    if settings.artifact is None or Path(settings.artifact).exists():
-        settings = replace(settings, artifact=str(opened.path.absolute()))
+    # Each host of a cluster downloads an artifact from the hub for itself.
+    is_from_hub = settings.artifact and not Path(settings.artifact).exists()
+    if not is_from_hub or opened.path.is_relative_to(cache_folder()):
+        settings = replace(settings, artifact=str(opened.path.absolute()), mmproj=None)
     threads = settings.threads or max(1, cores.default_threads() // replicas)
     with deployed(replace(settings, threads=threads), replicas, address) as handles:
         from vlmc.server.cluster.front import Front

@@ -6,10 +6,10 @@ from typing import Annotated
 
 from typer import Exit, Option
 
-from vlmc.artifact.reader import open_artifact
+from vlmc.artifact.store import open_model
 from vlmc.cli import options
-from vlmc.cli.extras import import_extra
 from vlmc.cli.inputs import image_parts
+from vlmc.extras import import_extra
 from vlmc.limits import Limits
 
 
@@ -32,7 +32,7 @@ def verify_command(
         verification.Original(reference, mmproj, lora),
     )
     report = verification.verify(
-        open_artifact(artifact), original, parts, max_image_tokens, threads, Progress()
+        open_model(artifact, compiles=False), original, parts, max_image_tokens, threads, Progress()
     )
     print(json.dumps(report.as_json()) if as_json else report.as_table())
     if report.first_difference:

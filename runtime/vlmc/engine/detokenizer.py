@@ -1,6 +1,7 @@
 """Streams an answer's tokens as text."""
 
 from collections.abc import Sequence
+from functools import partial
 
 from vlmc.prompt.tokenizer import Tokenizer
 
@@ -14,14 +15,26 @@ class Detokenizer:
     character under byte fallback, and a model may write any bytes.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str] = ()) -> None:
-        self._decode, self._stops = tokenizer.decode, stops
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str] = (),
+        skip_special_tokens: bool = False,
+        lead: str = "",
+    ) -> None:
+        """`lead` is dropped if the text starts with it."""
+        self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
+        self._stops, self._lead = stops, lead
+        self._skipped = tokenizer.special_texts if skip_special_tokens else {}
         self._context: list[int] = []  # a token's spacing can depend on the one before
         self._pending: list[int] = []
         self._held = ""
         self.stopped = False
 
     def add(self, token: int) -> str:
+        if self._skipped.get(token) in self._stops:
+            text, self.stopped = self.finish(), True
+            return text
         self._pending.append(token)
         text = self._pending_text()
         if text and not text.endswith(_REPLACEMENT):
@@ -34,14 +47,15 @@ class Detokenizer:
     def finish(self) -> str:
         if self.stopped:
             return ""
-        return self._release(self._pending_text()) + self._held
+        # What is still pending ends in the first bytes of a character, which were cut off.
+        return self._release(self._pending_text().rstrip(_REPLACEMENT)) + self._held
 
     def _pending_text(self) -> str:
         known, both = self._decode(self._context), self._decode(self._context + self._pending)
         return both[len(known) :] if both.startswith(known) else self._decode(self._pending)
 
     def _release(self, text: str) -> str:
-        text = self._held + text
+        text, self._lead = self._held + text.removeprefix(self._lead), ""
         if found := [text.index(stop) for stop in self._stops if stop in text]:
             self.stopped, self._held = True, ""
             return text[: min(found)]

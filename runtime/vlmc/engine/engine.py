@@ -5,6 +5,8 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from vlmc.arrays import Floats
 from vlmc.artifact.reader import Artifact
@@ -25,6 +27,14 @@ from vlmc.prompt.builder import PromptBuilder
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
 
+if TYPE_CHECKING:  # llguidance would slow the start of every run that needs no grammar
+    from vlmc.engine.grammar import Grammars
+    from vlmc.prompt.vocabulary import Vocabulary
+
+# A decode step costs much the same for one row as for many, so offline it waits for a full batch.
+_OFFLINE_DECODE_SHARE = 0.05
+_TOWER_SHARE = 0.8  # of the time to the first token, roughly
+
 
 class Engine:
     """Has no thread of its own: whoever waits for a result calls `step`, from any thread."""
@@ -38,7 +48,9 @@ class Engine:
         cache_tokens: int | None = None,
         limits: Limits | None = None,
         speculate: bool = True,
+        offline: bool = False,
     ) -> None:
+        """`offline` is for work that nobody watches, and whose images do not come back."""
         self.manifest = manifest = artifact.manifest
         language = manifest.language
         self.context, capacity = plan_capacity(language, context, cache_tokens)
@@ -50,6 +62,9 @@ class Engine:
         self.build = artifact.runnable_build()
         self.limits = limits or Limits()
         self.memory = MemoryBudget(self.limits.memory_bytes)
+        if offline:
+            self.memory.feature_cache_bytes //= 64
+        self._artifact = artifact
         self.prompts = PromptBuilder(artifact, self.context, self.limits, self.memory.decoding)
         device = load_build(artifact, self.build, self.threads)
         self.executor = LanguageExecutor(device, language, capacity.pages, capacity.slots)
@@ -59,9 +74,21 @@ class Engine:
         self._requests: dict[SequenceState, Request] = {}
         # They shared a step that failed, and run alone until it is known whose fault that was.
         self._suspects: set[SequenceState] = set()
-        self._turns = Turns()
+        self._turns = Turns({"decode": _OFFLINE_DECODE_SHARE} if offline else {})
         self._is_torn = False  # an exception ended the last step halfway
         self._lock, self._process = threading.Lock(), os.getpid()
+
+    @cached_property
+    def vocabulary(self) -> "Vocabulary":
+        from vlmc.prompt.vocabulary import Vocabulary
+
+        return Vocabulary(self._artifact)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from vlmc.engine.grammar import Grammars
+
+        return Grammars(self.vocabulary, self.limits)
 
     def require_own_process(self) -> None:
         """Its worker threads do not survive a fork, so a step in the child would never end."""
@@ -112,7 +139,23 @@ class Engine:
             self._take_turn()
             self._track_images()  # so that an idle engine holds none
             self._is_torn = False
-            return bool(self._requests)
+            return bool(self._requests or self._arriving)
+
+    def progress(self, request: Request) -> float:
+        """About how much of the work before its first token is done. Any thread may ask."""
+        prompt, computed = request.prompt, request.sequence.computed
+        rows = min(1.0, computed / len(prompt.tokens))
+        if not prompt.spans:
+            return rows
+        encoded = [
+            (
+                span.stop - span.start,
+                1 if span.stop <= computed else self.encoder.progress(span.image),
+            )
+            for span in prompt.spans
+        ]
+        tower = sum(size * part for size, part in encoded) / sum(size for size, _ in encoded)
+        return _TOWER_SHARE * tower + (1 - _TOWER_SHARE) * rows
 
     def fail_all(self, error: Exception) -> None:
         """For when the engine itself has broken, so it relies on no other part."""

@@ -2,17 +2,15 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from typing import Any
 
 import llguidance
 import numpy as np
 
 from vlmc.arrays import Floats
+from vlmc.engine.schemas import Schema, enforceable
 from vlmc.errors import QuotingError, VlmcError
 from vlmc.limits import Limits
 from vlmc.prompt.vocabulary import Vocabulary
-
-Schema = Mapping[str, Any]
 
 # Free whitespace lets a small model fill its whole answer with it.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -45,6 +43,7 @@ class Grammars:
         self._vocabulary, self._limits = vocabulary, limits
 
     def for_schema(self, schema: Schema, starts_after: int | None) -> Grammar:
+        schema = enforceable(schema)
         self._require_few_optional(schema)
         return self._build(f"start: {self._json(schema)}", starts_after)
 
@@ -52,6 +51,7 @@ class Grammars:
         self, functions: Sequence[tuple[str, Schema | None]], starts_after: int | None
     ) -> Grammar:
         """{"name": ..., "arguments": ...}. Each schema stays a root, so its references resolve."""
+        functions = [(name, enforceable(parameters)) for name, parameters in functions]
         self._require_few_optional([parameters for _, parameters in functions])
         rules = ["start: " + " | ".join(f"call{i}" for i in range(len(functions)))]
         for i, (name, parameters) in enumerate(functions):
@@ -68,7 +68,10 @@ class Grammars:
             raise VlmcError(f"the schema has {count:,} optional properties; the limit is {limit:,}")
 
     def _json(self, schema: Schema) -> str:
-        return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+        try:
+            return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+        except (TypeError, ValueError) as error:
+            raise VlmcError(f"the schema is not JSON: {error}") from None
 
     def _build(self, lark: str, starts_after: int | None) -> Grammar:
         if len(lark) > self._limits.schema_bytes:

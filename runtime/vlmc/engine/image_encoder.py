@@ -28,8 +28,9 @@ class _Job:
     def __init__(self, image: PreparedImage, claim: Claim) -> None:
         self.image, self.claim = image, claim
         self.cutting: futures.Future[tuple[list[Image.Image], Arrays]] | None = None
-        self.slices: Generator[None, None, Floats] | None = None
+        self.slices: Generator[float, None, Floats] | None = None
         self.tiles_left = image.plan.tile_count
+        self.tile_done = 0.0  # of the tile that is in the tower
 
     @property
     def patches_left(self) -> int:
@@ -91,6 +92,12 @@ class ImageEncoder:
     def has_work(self) -> bool:
         return any(job.is_runnable for job in self._unfinished())
 
+    def progress(self, image: PreparedImage) -> float:
+        job, tiles = self._jobs.get(image.key), image.plan.tile_count
+        if image.key in self.features:
+            return 1
+        return (tiles - job.tiles_left + job.tile_done) / tiles if job else 0
+
     def advance(self) -> tuple[bytes, float, Exception | None]:
         """Runs one slice. Gives its image's key, its seconds, and what went wrong."""
         runnable = [job for job in self._unfinished() if job.is_runnable]
@@ -100,7 +107,7 @@ class ImageEncoder:
             key, slices = jobs[turn].image.key, jobs[turn].slices
             assert slices
             try:
-                next(slices)
+                jobs[turn].tile_done = next(slices)
             except StopIteration as finished:
                 self._finish(jobs[turn], finished.value)
             except Exception as error:
@@ -155,7 +162,7 @@ class ImageEncoder:
             first, *others = image.cut()
             return others, tower_inputs(self._vision.recipe, first)
 
-    def _slices(self, job: _Job) -> Generator[None, None, Floats]:
+    def _slices(self, job: _Job) -> Generator[float, None, Floats]:
         assert job.cutting
         (tiles, inputs), job.cutting = job.cutting.result(), None
         recipe, features = self._vision.recipe, []

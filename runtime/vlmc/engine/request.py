@@ -75,7 +75,7 @@ class Request:
         self.vision_s = self.prefill_s = 0.0
         self._sampling, self._tokenizer, self._constraint = sampling, tokenizer, constraint
         self._sampler = Sampler(sampling, prompt.tokens)
-        self._detokenizer = Detokenizer(tokenizer, sampling.stop)
+        self._detokenizer = self._new_detokenizer()
         self._tokens = list(prompt.tokens)
         self.drafter = Drafter(self._tokens)
         self._text: list[str] = []
@@ -91,6 +91,9 @@ class Request:
     @property
     def is_over(self) -> bool:
         return self._checkpoint.is_over
+
+    def cancel(self) -> None:
+        self.cancelled = True
 
     def upcoming_spans(self) -> Iterator[ImageSpan]:
         """Those in a cached prefix it does not need."""
@@ -115,7 +118,7 @@ class Request:
         generated = self._tokens[len(prompt) :]
         self._sampler = Sampler(self._sampling, prompt)
         self._sampler.resume(generated, saved.random_state)
-        self._detokenizer = Detokenizer(self._tokenizer, self._sampling.stop)
+        self._detokenizer = self._new_detokenizer()
         self._text = [self._detokenizer.add(token) for token in generated]
         self.drafter = Drafter(self._tokens)
 
@@ -161,6 +164,10 @@ class Request:
         is_full = len(self._arrivals) == self._sampling.max_tokens or len(self._tokens) >= context
         return self._finish("length") if is_full else None
 
+    def _new_detokenizer(self) -> Detokenizer:
+        stops, skips = self._sampling.stop, self._sampling.skip_special_tokens
+        return Detokenizer(self._tokenizer, stops, skips, self.prompt.lead)
+
     def _say(self, text: str, logprobs: Logprobs | None = None) -> None:
         if text or logprobs:
             self._text.append(text)
@@ -175,7 +182,10 @@ class Request:
         self._say(self._detokenizer.finish())
         prompt, arrivals = self.prompt, self._arrivals
         generated = self._tokens[len(prompt.tokens) :]
-        images = [ImageUsage(*image.plan.size, image.plan.tokens) for image in prompt.images]
+        images = [
+            ImageUsage(*image.plan.size, image.plan.tokens, *image.original_size)
+            for image in prompt.images
+        ]
         usage = Usage(
             prompt_tokens=prompt.logical_length,
             completion_tokens=len(generated),

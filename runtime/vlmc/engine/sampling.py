@@ -32,6 +32,7 @@ class SamplingParams(BaseModel):
     stop: tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...] = Field(
         (), max_length=64, fail_fast=True
     )
+    skip_special_tokens: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)  # None reports no log-probabilities
 
     @field_validator("stop", mode="before")

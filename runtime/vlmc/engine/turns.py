@@ -1,14 +1,16 @@
-"""Shares time equally among kinds of work whose slices differ in length."""
+"""Shares time among kinds of work whose slices differ in length."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 
 class Turns:
     """Start-time fair queueing: the kind that has had the least time goes next."""
 
-    def __init__(self) -> None:
+    def __init__(self, shares: Mapping[str, float] | None = None) -> None:
+        """`shares` has the kinds that get more or less than the usual 1."""
+        self._shares = shares or {}
         self._spent: dict[str, float] = {}
         self._now = 0.0  # what the last kind to run had spent before it did
 
@@ -20,4 +22,4 @@ class Turns:
         chosen = min(wanting, key=self._spent.__getitem__)
         self._now, start = self._spent[chosen], time.perf_counter()
         yield chosen
-        self._spent[chosen] += time.perf_counter() - start
+        self._spent[chosen] += (time.perf_counter() - start) / self._shares.get(chosen, 1)

@@ -4,23 +4,38 @@ import hashlib
 import io
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
-from PIL import Image, ImageCms, ImageOps, UnidentifiedImageError
+from numpy.typing import NDArray
+from PIL import ExifTags, Image, UnidentifiedImageError
 
 from vlmc.errors import QuotingError, VlmcError, first_line
+from vlmc.images.colour import to_srgb
+from vlmc.images.repair import endings, without_metadata
 from vlmc.images.sniff import describe_unsupported, is_heif
 from vlmc.limits import Limits
 
-ImageSource = str | os.PathLike[str] | bytes | Image.Image
+ImageSource = str | os.PathLike[str] | bytes | Image.Image | NDArray[Any]
 # Pillow knows more, but some of those run outside programs.
-_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF")
+_FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "PPM", "AVIF", "JPEG2000")
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_HEADER_BYTES = 1 << 16
+_NO_PAGE = 0b101  # a TIFF frame with one of these bits is a thumbnail or a mask
 _STRIP_PIXELS = 1 << 20
 _COPIES = 4
+_DAMAGE = (OSError, ValueError, SyntaxError)  # what Pillow raises for a file that it cannot parse
 LARGE_DECODING_BYTES = 32 << 20  # about two megapixels
 
 
@@ -46,6 +61,7 @@ class ImageFile:
     name: str
     size: tuple[int, int]  # as its header says, before it is turned upright
     limits: Limits
+    frame: int | None = None  # if one page of a TIFF is meant
 
     @property
     def decoding_bytes(self) -> int:
@@ -57,7 +73,26 @@ class ImageFile:
         if isinstance(self.content, DecodedImage):
             return self.content
         with _naming_damage(self.name, self.limits):
-            return _normalize(_open(self.content, self.name, self.limits), self.name)
+            try:
+                image = _open(self.content, self.name, self.frame)
+                return _normalize(image, self.name, self.content, self.frame)
+            except _DAMAGE:
+                if mended := self._decode_mended(self.content):
+                    return mended
+                raise
+
+    def _decode_mended(self, content: bytes) -> DecodedImage | None:
+        """Metadata after the pixels, or the lack of an end marker, shows only while decoding."""
+        bare, exif = without_metadata(content)
+        if tails := endings(content):
+            first, second = (self._decode_as(content + tail, exif) for tail in tails)
+            return first if first.digest() == second.digest() else None
+        return self._decode_as(bare, exif) if bare != content else None
+
+    def _decode_as(self, content: bytes, exif: bytes) -> DecodedImage:
+        image = _open(content, self.name)
+        image.info.setdefault("exif", exif)
+        return _normalize(image, self.name)
 
 
 def read_bounded(
@@ -74,24 +109,46 @@ def read_bounded(
     return content.getvalue()
 
 
-def read_image(source: ImageSource, name: str, limits: Limits) -> ImageFile:
+def read_file(path: str | os.PathLike[str], name: str, limits: Limits) -> bytes:
+    try:
+        with Path(path).open("rb") as file:
+            return read_bounded(file, name, limits)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or first_line(error)
+        raise VlmcError(f"cannot read {name}: {cause}") from None
+
+
+def read_image(
+    source: ImageSource, name: str, limits: Limits, frame: int | None = None
+) -> ImageFile:
     """Reads the header alone. A later change to the source changes nothing."""
     if isinstance(source, str | os.PathLike):
-        try:
-            with Path(source).open("rb") as file:
-                source = read_bounded(file, name, limits)
-        except (OSError, ValueError) as error:
-            cause = getattr(error, "strerror", None) or first_line(error)
-            raise VlmcError(f"cannot read {name}: {cause}") from None
+        source = read_file(source, name, limits)
+    if isinstance(source, np.ndarray):
+        source = _from_array(source, name)
     with _naming_damage(name, limits):
-        image = source if isinstance(source, Image.Image) else _open(source, name, limits)
+        if isinstance(source, bytes):
+            _check_bytes(len(source), name, limits)
+        image = source if isinstance(source, Image.Image) else _open(source, name, frame)
         if not 0 < image.width * image.height <= limits.image_pixels:
             raise VlmcError(
                 f"{name} has {image.width}x{image.height} pixels; "
                 f"the limit is {limits.image_pixels:,}"
             )
         content = source if isinstance(source, bytes) else _normalize(image.copy(), name)
-        return ImageFile(content, name, image.size, limits)
+        return ImageFile(content, name, image.size, limits, frame)
+
+
+def tiff_pages(content: bytes, name: str, limits: Limits) -> list[int]:
+    """The frames that are pages, up to one beyond the limit. Any other image has one."""
+    with _naming_damage(name, limits):
+        image, pages = _open(content, name), [0]
+        with suppress(EOFError):
+            for frame in range(1, 2 * limits.document_pages + 1) if image.format == "TIFF" else ():
+                image.seek(frame)
+                if not image.getexif().get(ExifTags.Base.NewSubfileType, 0) & _NO_PAGE:
+                    pages.append(frame)
+        return pages
 
 
 def decode_image(source: ImageSource, name: str, limits: Limits) -> DecodedImage:
@@ -116,8 +173,25 @@ def _check_bytes(size: int, name: str, limits: Limits) -> None:
         raise VlmcError(f"{name} is larger than the limit of {limits.image_bytes:,} bytes")
 
 
-def _open(content: bytes, name: str, limits: Limits) -> Image.Image:
-    _check_bytes(len(content), name, limits)
+def _from_array(array: NDArray[Any], name: str) -> Image.Image:
+    """As NumPy's users hold pictures: [height, width] or with 1, 3 or 4 channels last."""
+    if array.ndim == 3 and array.shape[2] == 1:
+        array = array[..., 0]
+    if not array.size or not (array.ndim == 2 or (array.ndim == 3 and array.shape[2] in (3, 4))):
+        raise VlmcError(
+            f"{name} has shape {array.shape}; give height, width and 1, 3 or 4 channels"
+        )
+    top = {"bool": 1, "uint8": 255, "uint16": 65535}.get(array.dtype.name)
+    if top is None and array.dtype.kind in "fiu":
+        top = 1 if array.dtype.kind == "f" and array.max() <= 1 else 255
+    if top is None or not (array.min() >= 0 and array.max() <= top):
+        raise VlmcError(f"{name} must hold values from 0 to 255, or floats from 0 to 1")
+    if array.dtype != np.uint8:
+        array = np.rint(array * np.float32(255 / top)).astype(np.uint8)
+    return Image.fromarray(array)
+
+
+def _open(content: bytes, name: str, frame: int | None = None) -> Image.Image:
     formats: tuple[str, ...] = _FORMATS
     if is_heif(content):
         import pillow_heif
@@ -125,60 +199,33 @@ def _open(content: bytes, name: str, limits: Limits) -> Image.Image:
         pillow_heif.register_heif_opener()
         formats = (*formats, "HEIF")
     try:
-        return Image.open(io.BytesIO(content), formats=formats)
-    except UnidentifiedImageError:
-        raise VlmcError(f"{name} {describe_unsupported(content)}") from None
+        image: Image.Image = Image.open(io.BytesIO(content), formats=formats)
+    except _DAMAGE as error:
+        bare, exif = without_metadata(content)
+        if bare != content:
+            image = _open(bare, name)
+            image.info["exif"] = exif
+        elif isinstance(error, UnidentifiedImageError):
+            raise VlmcError(f"{name} {describe_unsupported(content)}") from None
+        else:
+            raise
+    if frame:
+        image.seek(frame)
+    return image
 
 
-def _normalize(image: Image.Image, name: str) -> DecodedImage:
-    notices = []
+def _normalize(
+    image: Image.Image, name: str, content: bytes = b"", frame: int | None = None
+) -> DecodedImage:
+    remarks = []
     # A phone's JPEG often carries a second picture, such as a gain map, that is no frame.
-    if getattr(image, "is_animated", False) and image.format != "MPO":
-        notices.append(f"{name} has several frames; only the first is used")
+    if getattr(image, "is_animated", False) and image.format != "MPO" and frame is None:
+        remarks.append("has several frames; only the first is used")
     image.load()
-    ImageOps.exif_transpose(image, in_place=True)
-    profile = image.info.get("icc_profile")
-    if image.mode.startswith(("I", "F")):
-        image = _to_eight_bits(image)
-    alpha = None
-    if image.has_transparency_data:
-        image = image.convert("LA" if image.mode in ("1", "L", "LA", "La") else "RGBA")
-        alpha = image.getchannel("A")
-    colour_mode = {"1": "L", "L": "L", "LA": "L", "CMYK": "CMYK"}.get(image.mode, "RGB")
-    image = image if image.mode == colour_mode else image.convert(colour_mode)
-    if profile:
-        try:
-            image = _to_srgb(image, profile)
-        except (ImageCms.PyCMSError, OSError):
-            notices.append(f"{name} has an unusable colour profile; it is read as sRGB")
-    image = image if image.mode == "RGB" else image.convert("RGB")
-    if alpha is not None:
-        white = Image.new("RGB", image.size, "white")
-        white.paste(image, mask=alpha)
-        image = white
-    return DecodedImage(image, tuple(notices))
-
-
-def _to_eight_bits(image: Image.Image) -> Image.Image:
-    """Pillow's own conversion clips at 255, which turns 16-bit grey white."""
-    values = np.asarray(image)
-    if image.mode == "F":
-        white = 1.0 if np.nanmax(values) <= 1 else 255.0
-    else:
-        white = 65535.0 if values.max() <= 65535 else 2.0**31
-    scaled = np.nan_to_num(values.astype(np.float32) * np.float32(255 / white), copy=False)
-    grey = Image.fromarray(np.rint(scaled, out=scaled).clip(0, 255, out=scaled).astype(np.uint8))
-    if "transparency" in image.info:
-        grey.putalpha(Image.fromarray(values != image.info["transparency"]))
-    return grey
-
-
-def _to_srgb(image: Image.Image, profile: bytes) -> Image.Image:
-    embedded = ImageCms.ImageCmsProfile(io.BytesIO(profile))
-    if image.mode == "RGB" and (embedded.profile.profile_description or "").startswith("sRGB"):
-        return image  # converting would only add rounding
-    converted = ImageCms.profileToProfile(
-        image, embedded, ImageCms.createProfile("sRGB"), outputMode="RGB"
-    )
-    assert converted is not None
-    return converted
+    turn = None
+    with suppress(Exception):  # bad metadata takes nothing from the pixels
+        turn = _UPRIGHT.get(image.getexif()[ExifTags.Base.Orientation])
+    image, about_colour = to_srgb(image, content[:_HEADER_BYTES])
+    upright = image if turn is None else image.transpose(turn)
+    upright.info = {}  # so that pixels that come in again are not turned twice
+    return DecodedImage(upright, tuple(f"{name} {remark}" for remark in remarks + about_colour))

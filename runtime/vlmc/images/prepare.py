@@ -18,9 +18,11 @@ from vlmc.images.layouts.anyres import plan_any_resolution
 from vlmc.images.layouts.base import Plan, Size, tile_tokens, within_budget
 from vlmc.images.layouts.native import plan_native
 from vlmc.images.layouts.tiled import SinglePlan, plan_split
+from vlmc.limits import Limits
 
 # The published limits allow 16,384 tokens an image, which on a CPU looks like a hang.
 NATIVE_DEFAULT_TOKENS = 1024
+_ANY_DETAIL = 20_000  # pixels on a side, more than any model takes
 
 
 def plan_image(recipe: ImageRecipe, size: Size, budget: int | None, alone: bool = True) -> Plan:
@@ -33,6 +35,17 @@ def plan_image(recipe: ImageRecipe, size: Size, budget: int | None, alone: bool 
             return plan_any_resolution(recipe, layout, size, budget, alone)
         case NativeResolution():
             return plan_native(recipe, layout, size, budget)
+
+
+def page_size(
+    recipe: ImageRecipe, budget: int | None, alone: bool, limits: Limits, shape: tuple[float, float]
+) -> Size:
+    """The size to draw a page at: all the detail that the model will use, and no more."""
+    scale = _ANY_DETAIL / max(shape)
+    large = max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+    usual = NATIVE_DEFAULT_TOKENS if isinstance(recipe.layout, NativeResolution) else None
+    most = min(budget or usual or limits.image_tokens, limits.image_tokens)
+    return plan_image(recipe, large, most, alone).source_size(large)
 
 
 def low_detail_budget(recipe: ImageRecipe) -> int:
@@ -49,6 +62,7 @@ class PreparedImage:
     plan: Plan
     notices: tuple[str, ...]
     source: ImageFile | list[Image.Image]  # or its tiles, where those are smaller
+    original_size: Size
 
     @property
     def decoding_bytes(self) -> int:
@@ -79,5 +93,5 @@ def prepare_image(
     key = hashlib.sha256(image.digest() + repr(plan).encode()).digest()
     came_as_pixels = file.content is image
     if came_as_pixels and plan.tile_count * prod(plan.tile_size) < prod(image.pixels.size):
-        return PreparedImage(key, plan, notices, plan.cut(image.pixels))
-    return PreparedImage(key, plan, notices, file)
+        return PreparedImage(key, plan, notices, plan.cut(image.pixels), image.pixels.size)
+    return PreparedImage(key, plan, notices, file, image.pixels.size)

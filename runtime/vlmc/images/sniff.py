@@ -1,11 +1,36 @@
 """Recognises files by their first bytes, to say what an unreadable one is."""
 
+import io
 import re
+from contextlib import suppress
+
+from PIL import ExifTags, Image
 
 _HEIF = re.compile(rb"....ftyp(hei[cxms]|hev[cxms]|mif1|msf1)", re.DOTALL)
+_PDF = rb"(\xef\xbb\xbf)?\s*%PDF"
+_TIFF = rb"II[*+]\x00|MM\x00[*+]"
+# Valid images that vlmc cannot read.
+_UNSUPPORTED = {
+    "a JPEG XL image": rb"\xff\x0a|\x00\x00\x00\x0cJXL ",
+    "a JPEG of more than 8 bits": rb"\xff\xd8.*?\xff[\xc1-\xc3\xc9-\xcb]\x00.[\x09-\x10]",
+    "a JPEG-LS image": rb"\xff\xd8.*?\xff\xf7",
+    "a JPEG XR image": rb"II\xbc",
+    "a Photoshop file": rb"8BPS",
+    "a GIMP file": rb"gimp xcf",
+    "an icon file": rb"\x00\x00\x01\x00[^\x00]\x00|icns",
+    "an OpenEXR image": rb"v/1\x01",
+    "a Radiance HDR image": rb"#\?(RADIANCE|RGBE)",
+    "a QOI image": rb"qoif",
+    "a DDS texture": rb"DDS ",
+    "a DICOM file": rb".{128}DICM",
+    "a DjVu document": rb"AT&TFORM",
+    "a FITS image": rb"SIMPLE  =",
+    "a PAM image": rb"P7\s",
+    "a camera's raw file": rb"FUJIFILMCCD|IIR[OS]|IIU\x00|....ftypcrx",
+}
 _SIGNATURES = {
     "is empty": rb"\Z",
-    "is a PDF; render its pages to images first": rb"%PDF",
+    "is a PDF, and not an image; send it as a file part": _PDF,
     "is an SVG; render it to PNG first": rb"(\xef\xbb\xbf)?\s*(<[?!].{0,900})?<svg",
     "is a web page, not an image": rb"(?i)\s*<(!doctype html|html)",
     "is a Git LFS pointer, not the image; run `git lfs pull`": rb"version https://git-lfs",
@@ -13,7 +38,7 @@ _SIGNATURES = {
         rb"ID3|fLaC|OggS|RIFF....WAVE|FORM....AIF|....ftypM4A|\xff[\xf1\xf2\xf3\xf9\xfa\xfb]"
     ),
     "is truncated or damaged": (
-        rb"\xff\xd8|\x89PNG|GIF8|RIFF....WEBP|II\*\x00|MM\x00\*|....ftyp(avi[fs]|hei|hev|m[is]f1)"
+        rb"\xff\xd8|\x89PNG|GIF8|RIFF....WEBP|....ftyp(avi[fs]|hei|hev|m[is]f1)|....jP  |" + _TIFF
     ),
     "is video, which vlmc does not take": (
         rb"....(ftyp|moov)|\x1aE\xdf\xa3|RIFF....AVI |FLV|\x00\x00\x01[\xb3\xba]"
@@ -25,8 +50,28 @@ def is_heif(content: bytes) -> bool:
     return bool(_HEIF.match(content))
 
 
+def is_pdf(content: bytes) -> bool:
+    return bool(re.match(_PDF, content[:1024]))
+
+
 def describe_unsupported(content: bytes) -> str:
-    for description, signature in _SIGNATURES.items():
-        if re.match(signature, content[:1024], re.DOTALL):
-            return description
-    return "is not a JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, AVIF or HEIC image"
+    def first_match(signatures: dict[str, bytes]) -> str | None:
+        matching = (n for n, s in signatures.items() if re.match(s, content[:1024], re.DOTALL))
+        return next(matching, None)
+
+    if kind := first_match(_UNSUPPORTED) or _tiff_kind(content):
+        return f"is {kind}, which is unsupported; convert it to PNG"
+    others = "is not a JPEG, PNG, WebP, GIF, BMP, TIFF, PPM, AVIF, HEIC or JPEG 2000 image"
+    return first_match(_SIGNATURES) or others
+
+
+def _tiff_kind(content: bytes) -> str | None:
+    """If its directory is whole, it is a kind that Pillow lacks, and not a damaged file."""
+    with suppress(Exception):  # a damaged directory raises anything
+        tags, tag = Image.Exif(), ExifTags.Base
+        tags.load_from_fp(io.BytesIO(content))
+        if tag.ImageWidth in tags and (tag.StripOffsets in tags or tag.TileOffsets in tags):
+            samples, bits = tags.get(tag.SamplesPerPixel, 1), tags.get(tag.BitsPerSample, 1)
+            bits = bits[0] if isinstance(bits, tuple) else bits
+            return f"a TIFF with {samples} samples of {bits} bits in a pixel"
+    return None

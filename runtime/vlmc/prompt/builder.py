@@ -1,29 +1,54 @@
 """Builds a prepared prompt from a conversation. Safe to call from several threads."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from functools import cached_property, partial
+from typing import Any, NamedTuple
 
 from vlmc.artifact.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from vlmc.artifact.reader import Artifact
 from vlmc.errors import VlmcError
-from vlmc.images.data_url import is_data_url, read_data_url
 from vlmc.images.decode import ImageFile, read_image
-from vlmc.images.prepare import PreparedImage, low_detail_budget, prepare_image
+from vlmc.images.documents import Page
+from vlmc.images.prepare import (
+    PreparedImage,
+    low_detail_budget,
+    page_size,
+    plan_image,
+    prepare_image,
+)
 from vlmc.limits import Limits
 from vlmc.memory import Share
 from vlmc.prompt.messages import Conversation, ImagePart, Url
+from vlmc.prompt.pages import url_content, with_pages
 from vlmc.prompt.prepared import ImageSpan, PreparedPrompt, rotary_positions
 from vlmc.prompt.quoting import MARK, Quoter
 from vlmc.prompt.template import ChatTemplate
 from vlmc.prompt.tokenizer import Tokenizer
 
+THOUGHT_END = "</think>"
 # No token is this long, so longer text cannot fit and is refused before it is tokenised.
 _MOST_CHARACTERS_A_TOKEN = 128
 _DROPPED_CHARACTERS = 1 << 20  # allowed beyond that, since a template may drop earlier thoughts
 _TOKENISING_BYTES = 128  # for each character, since the library tracks its offsets
 _PIECE_CHARACTERS = 1 << 15
 _SEAM_TOKENS = 2 * _MOST_CHARACTERS_A_TOKEN  # the most that cutting a text can add
+
+
+class Answer(NamedTuple):
+    """A given text as the model would write it, and the tokens of which one would then end it."""
+
+    tokens: list[int]
+    ends: tuple[int, ...]
+
+
+class _AnswerFrame(NamedTuple):
+    """What the template writes around an answer."""
+
+    prompt: str
+    lead: str  # between the prompt and the answer, such as a space
+    after: str
 
 
 @dataclass
@@ -53,10 +78,49 @@ class PromptBuilder:
         think: bool = False,
         tools: Sequence[Mapping[str, Any]] = (),
     ) -> PreparedPrompt:
+        conversation = with_pages(conversation, self.limits)
         draft = self.draft(conversation, think, tools)
         for part in conversation.images:
-            self.add_image(draft, self.read_image(part), part.low_detail, max_image_tokens)
+            file = self.read_image(part, max_image_tokens, draft.image_count == 1)
+            self.add_image(draft, file, part.low_detail, max_image_tokens)
         return self.finish(draft)
+
+    def check_options(self, max_image_tokens: int | None, think: bool) -> None:
+        plan_image(self._manifest.vision.recipe, (1, 1), max_image_tokens)
+        if think and not self.template.can_think:
+            raise VlmcError("this model's template has no thinking mode")
+
+    @property
+    def thought_end(self) -> int:
+        return self.tokenizer.encode(THOUGHT_END)[-1]
+
+    def answer(self, text: str) -> Answer:
+        self._require_length(len(text))
+        frame, stops = self._answer_frame, self._manifest.text.stop_tokens
+        known = self.tokenizer.encode(frame.prompt)
+        written = frame.lead + self._quoter.quote(_checked(text))
+        tokens = self.tokenizer.encode(frame.prompt + written)
+        # In its place, unless it would merge with the prompt's last token.
+        is_apart = tokens[: len(known)] == known
+        tokens = tokens[len(known) :] if is_apart else self.tokenizer.encode(written)
+        if max(tokens) >= self._manifest.language.vocabulary or not set(stops).isdisjoint(tokens):
+            raise VlmcError(f"the model cannot write {text!r:.60}")
+        ends = tuple(token for token in self.tokenizer.encode(frame.after)[:1] if token in stops)
+        return Answer(tokens, ends or stops)
+
+    @cached_property
+    def _answer_frame(self) -> _AnswerFrame:
+        question, answer = (
+            {"role": role, "content": [{"type": "text", "text": text}]}
+            for role, text in (("user", "?"), ("assistant", MARK))
+        )
+        with suppress(VlmcError):
+            render = partial(self.template.render, enable_thinking=False)
+            prompt = render(messages=[question], add_generation_prompt=True)
+            before, _, after = render(messages=[question, answer]).partition(MARK)
+            lead = before.removeprefix(prompt)
+            return _AnswerFrame(prompt, lead if lead.isspace() else "", after)
+        return _AnswerFrame("", "", "")
 
     def from_text(self, text: str) -> PreparedPrompt:
         """Raw text, in which special tokens count."""
@@ -69,8 +133,7 @@ class PromptBuilder:
     def draft(
         self, conversation: Conversation, think: bool, tools: Sequence[Mapping[str, Any]]
     ) -> ChatDraft:
-        if think and not self.template.can_think:
-            raise VlmcError("this model's template has no thinking mode")
+        self.check_options(None, think)
         uses_tools = tools or any("tool_calls" in message for message in conversation.messages)
         if uses_tools and not self.template.takes_tools:
             raise VlmcError("this model's template does not take tools")
@@ -97,12 +160,16 @@ class PromptBuilder:
         opens_thought = text.rstrip().endswith("<think>")
         return ChatDraft(ids, after_turn, opens_thought, len(conversation.images))
 
-    def read_image(self, part: ImagePart) -> ImageFile:
-        source = part.source
+    def read_image(
+        self, part: ImagePart, budget: int | None = None, alone: bool = True
+    ) -> ImageFile:
+        """A PDF's page is drawn here, at the size that the model will use."""
+        source, recipe = part.source, self._manifest.vision.recipe
+        if isinstance(source, Page):
+            sizer = partial(page_size, recipe, budget, alone, self.limits)
+            return source.document.read(source.number, sizer)
         if isinstance(source, Url):
-            if not is_data_url(source.text):
-                raise VlmcError(f"{part.name} is not a data URL, and fetching image URLs is off")
-            source = read_data_url(source.text, part.name, self.limits)
+            source = url_content(source, part.name, self.limits)
         return read_image(source, part.name, self.limits)
 
     def add_image(
@@ -118,7 +185,8 @@ class PromptBuilder:
     def finish(self, draft: ChatDraft) -> PreparedPrompt:
         prompt = self._expand(draft.ids, draft.images)
         turn_end = 0 if draft.after_turn is None else len(prompt.tokens) - draft.after_turn
-        return replace(prompt, turn_end=turn_end, opens_thought=draft.opens_thought)
+        lead = self._answer_frame.lead
+        return replace(prompt, turn_end=turn_end, opens_thought=draft.opens_thought, lead=lead)
 
     def _quote(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """What the user wrote, and not the roles and types that the template goes by."""

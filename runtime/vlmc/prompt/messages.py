@@ -6,16 +6,21 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import Any
 
+import numpy as np
 from PIL import Image
 
 from vlmc.bounded_json import JsonReader
 from vlmc.errors import VlmcError
+from vlmc.images.data_url import is_data_url
 from vlmc.images.decode import ImageSource
+from vlmc.images.documents import Page, Pages, parse_pages
 from vlmc.limits import Limits
 
 Message = Mapping[str, Any]
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
 _DETAILS = (None, "auto", "low", "high")
+_LOCAL = (str, os.PathLike, bytes, Image.Image, np.ndarray, Page)
+_LONGEST_NAME = 1024
 
 
 @dataclass(frozen=True)
@@ -25,15 +30,20 @@ class Url:
 
 @dataclass(frozen=True)
 class ImagePart:
-    source: ImageSource | Url
+    source: ImageSource | Url | Page
     name: str  # for errors and notices
     low_detail: bool = False
+    pages: Pages | None = None  # if it is a document, which stands for an image of each
 
 
 @dataclass(frozen=True)
 class Conversation:
     messages: list[dict[str, Any]]  # as templates want them: content is always a list of parts
     images: list[ImagePart]
+
+
+def user_message(images: Sequence[Mapping[str, Any]], text: str) -> dict[str, Any]:
+    return {"role": "user", "content": [*images, {"type": "text", "text": text}]}
 
 
 def read_messages(
@@ -92,15 +102,16 @@ def _read_content(
         kind = str(part.get("type"))[:32]
         if kind == "text" and isinstance(part.get("text"), str):
             parts.append({"type": "text", "text": part["text"]})
-        elif kind in ("image", "image_url"):
-            images.append(_read_image(part, name, allow_files))
+        elif kind in ("image", "image_url", "file"):
+            read = _read_file if kind == "file" else _read_image
+            images.append(read(part, name, allow_files))
             parts.append({"type": "image"})
         elif medium := next((m for m in ("audio", "video") if m in kind), None):
             raise VlmcError(f"{name} is {medium}, which vlmc does not take")
         elif kind == "text":
             raise VlmcError(f"{name}.text must be a string")
         else:
-            raise VlmcError(f"{name} has type {kind!r:.40}; use text, image or image_url")
+            raise VlmcError(f"{name} has type {kind!r:.40}; use text, image, image_url or file")
     return parts
 
 
@@ -112,17 +123,29 @@ def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImageP
         url = url.get("url")
     if detail not in _DETAILS:
         raise VlmcError(f"{name} has an unknown detail; use auto, low or high")
-    if isinstance(url, str):
-        return ImagePart(Url(url), name, detail == "low")
-    source = part.get("image", part.get("path"))
-    if not allow_files or not isinstance(source, str | os.PathLike | bytes | Image.Image):
-        wanted = "an image (a path, bytes or a PIL image) or " if allow_files else ""
+    source = Url(url) if isinstance(url, str) else part.get("image", part.get("path"))
+    if not isinstance(source, Url) and not (allow_files and isinstance(source, _LOCAL)):
+        wanted = "an image (a path, bytes, a PIL image or an array) or " if allow_files else ""
         raise VlmcError(f"{name} needs {wanted}an image_url")
     if isinstance(source, str) and source[:8].lower().startswith(("data:", "http://", "https://")):
-        return ImagePart(Url(source), name, detail == "low")
+        source = Url(source)
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
-    return ImagePart(source, str(part.get("name", name)), detail == "low")
+    if (pages := part.get("pages")) is not None:
+        parse_pages(pages)
+    return ImagePart(source, str(part.get("name") or name)[:_LONGEST_NAME], detail == "low", pages)
+
+
+def _read_file(part: Mapping[str, Any], name: str, allow_files: bool) -> ImagePart:
+    """OpenAI's part has `file_data` and `filename` in `file`. In Python, `file` may be the file."""
+    file = part.get("file", part.get("path"))
+    image = {"image": file, "name": part.get("name"), "pages": part.get("pages") or "1-"}
+    if isinstance(file, Mapping) and isinstance(data := file.get("file_data"), str):
+        image |= {"url": data if is_data_url(data) else f"data:;base64,{data}"}
+        image |= {"name": file.get("filename"), "pages": file.get("pages") or image["pages"]}
+    elif not allow_files or not isinstance(file, str | os.PathLike | bytes):
+        raise VlmcError(f"{name} needs file.file_data; vlmc keeps no files for a file_id")
+    return _read_image(image, name, allow_files)
 
 
 def _read_tool_calls(calls: Any, where: str, reader: JsonReader) -> list[dict[str, Any]]:

@@ -28,6 +28,7 @@ class PreparedPrompt:
     logical_length: int  # with each image counted as its one placeholder
     turn_end: int = 0  # the rows that the next turn's prompt will also start with
     opens_thought: bool = False  # the answer starts inside a thinking block
+    lead: str = ""  # what the template puts before an answer, and is no part of it
 
     @property
     def images(self) -> list[PreparedImage]:

@@ -49,6 +49,7 @@ class Tokenizer:
         }
         longest_first = sorted(self._aliases, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, longest_first)))
+        self.special_texts = {number: token.content for number, token in special.items()}
         self.specials = frozenset(self._aliases)
 
     def encode(self, text: str, framed: bool = False) -> list[int]:
@@ -58,6 +59,7 @@ class Tokenizer:
         [encoding] = self._inner.encode_batch_fast([text], add_special_tokens=framed)
         return [self._real_ids.get(number, number) for number in encoding.ids]
 
-    def decode(self, ids: Sequence[int]) -> str:
+    def decode(self, ids: Sequence[int], skip_special_tokens: bool = True) -> str:
         # An alias may have got the id of one of the spare rows of the model's table.
-        return str(self._inner.decode([number for number in ids if number not in self._real_ids]))
+        known = [number for number in ids if number not in self._real_ids]
+        return str(self._inner.decode(known, skip_special_tokens))

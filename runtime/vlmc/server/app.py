@@ -10,7 +10,7 @@ from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
 from vlmc.artifact.reader import Artifact
-from vlmc.prompt.vocabulary import Vocabulary
+from vlmc.images.prepare import low_detail_budget
 from vlmc.server.access_log import line_of
 from vlmc.server.connections import authorize
 from vlmc.server.fetch import Fetcher
@@ -35,7 +35,7 @@ def create_app(
     max_image_tokens: int | None = None,
 ) -> Starlette:
     metrics = Metrics(worker)
-    preparer = RequestPreparer(worker.engine, Vocabulary(artifact), fetch, max_image_tokens)
+    preparer = RequestPreparer(worker.engine, fetch, max_image_tokens)
 
     async def chat(request: Request) -> Response:
         authorize(request, api_key)
@@ -82,6 +82,7 @@ def _model_card(worker: EngineWorker) -> Json:
         "owned_by": "vlmc",
         "created": 0,
         "context": engine.context,
+        "low_detail_image_tokens": low_detail_budget(engine.manifest.vision.recipe),
         "capabilities": {
             "vision": True,
             "thinking": template.can_think,

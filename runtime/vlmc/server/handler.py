@@ -23,7 +23,7 @@ from vlmc.server.openai.prepare import PreparedRequest
 from vlmc.server.openai.responses import Json
 from vlmc.server.worker import EngineWorker
 
-KEEP_ALIVE_SECONDS = 2.0
+KEEP_ALIVE_SECONDS = 1.0
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -76,9 +76,9 @@ class RequestHandler(Response):
             with suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(events.put_nowait, event)
 
-        tokenizer, response = self._worker.engine.prompts.tokenizer, prepared.response
-        request = Request(
-            prepared.prompt, prepared.sampling, tokenizer, listen, started, prepared.constraint
+        request, response = (
+            prepared.request(self._worker.engine, listen, started),
+            prepared.response,
         )
         kept: list[Json] = []
         with self._worker.running(request):
@@ -96,7 +96,7 @@ class RequestHandler(Response):
                         kept.append(choice)
                 if isinstance(event, Generation):
                     break
-                event = await self._next(events)
+                event = await self._next(events, request)
                 choices = response.choices(event)
         self._metrics.count_result(event)
         self._line.count(event)
@@ -108,7 +108,7 @@ class RequestHandler(Response):
             await self._emit(response.usage_chunk(event))
         return None
 
-    async def _next(self, events: asyncio.Queue[Event]) -> TextDelta | Generation:
+    async def _next(self, events: asyncio.Queue[Event], request: Request) -> TextDelta | Generation:
         event = None
         while event is None:
             try:
@@ -116,7 +116,8 @@ class RequestHandler(Response):
                     event = await events.get()
             except TimeoutError:
                 if self._is_streaming:
-                    await self._write(": keep-alive")
+                    done = self._worker.engine.progress(request)
+                    await self._write(f": progress {done:.2f}\n: keep-alive")
         if not isinstance(event, Exception):
             return event
         try:

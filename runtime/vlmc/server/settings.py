@@ -4,12 +4,12 @@ import gc
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from starlette.applications import Starlette
 
-from vlmc.artifact.reader import open_artifact
+from vlmc.artifact.store import open_model
 from vlmc.engine.engine import Engine
-from vlmc.images.prepare import plan_image
 from vlmc.limits import Limits
 from vlmc.server.app import create_app
 from vlmc.server.fetch import Fetcher, Network
@@ -27,12 +27,13 @@ class Settings:
     max_queue: int
     image_networks: Sequence[Network] | None  # None fetches no URLs at all
     max_image_tokens: int | None  # for a request that names none
+    mmproj: Path | None = None
 
     def start(self, api_key: str | None = None) -> tuple[Starlette, EngineWorker]:
         # The engine and the event loop take the GIL back many times a step, and must not wait
         # the default 5 ms for it each time that a long prompt is being prepared.
         sys.setswitchinterval(0.0005)
-        artifact = open_artifact(self.artifact)
+        artifact = open_model(self.artifact, self.mmproj)
         engine = Engine(
             artifact,
             threads=self.threads,
@@ -42,7 +43,7 @@ class Settings:
             speculate=self.speculate,
         )
         for budget in filter(None, (self.max_image_tokens, self.limits.image_tokens)):
-            plan_image(engine.manifest.vision.recipe, (1, 1), budget)  # refuses too small a one
+            engine.prompts.check_options(budget, think=False)
         worker, networks = EngineWorker(engine, self.max_queue), self.image_networks
         fetch = None if networks is None else Fetcher(self.limits, networks)
         app = create_app(artifact, worker, api_key, fetch, self.max_image_tokens)

@@ -57,7 +57,7 @@ class EngineWorker:
         try:
             yield
         finally:
-            request.cancelled = True
+            request.cancel()
 
     def close(self) -> None:
         self._stopping = True

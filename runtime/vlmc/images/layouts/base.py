@@ -44,6 +44,11 @@ class Plan(ABC):
         (width, height), recipe = self.tile_size, self.recipe
         return recipe.class_rows + (width // recipe.patch) * (height // recipe.patch)
 
+    def source_size(self, shape: Size) -> Size:
+        """The size of an image of this shape that has just the detail that the plan uses."""
+        scale = max(seen / side for seen, side in zip(self.size, shape, strict=True))
+        return max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
+
     @abstractmethod
     def cut(self, image: Image.Image) -> list[Image.Image]:
         """The tiles that go through the tower, each alone."""

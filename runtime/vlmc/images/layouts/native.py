@@ -27,6 +27,9 @@ class NativePlan(Plan):
     def grid(self) -> Size:
         return self.columns, self.rows
 
+    def source_size(self, shape: Size) -> Size:
+        return self.size
+
     def cut(self, image: Image.Image) -> list[Image.Image]:
         return [self._resize(image, self.size)]
 

@@ -63,6 +63,9 @@ class SplitPlan(Plan):
         grid = self.columns * self.rows
         return 1 if grid == 1 else grid + 1  # the whole image follows a grid
 
+    def source_size(self, shape: Size) -> Size:
+        return self.scaled if self.tile_count > 1 else super().source_size(shape)
+
     def cut(self, image: Image.Image) -> list[Image.Image]:
         # Three resizes in a row, because that is what the model was trained on.
         tile = self.layout.tile

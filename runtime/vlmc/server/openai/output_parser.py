@@ -7,9 +7,9 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from vlmc.engine.detokenizer import open_ending
+from vlmc.prompt.builder import THOUGHT_END
 from vlmc.server.openai.requests import Function
 
-THOUGHT_END = "</think>"
 _CALL_START, _CALL_END = "<tool_call>", "</tool_call>"
 _FUNCTION = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>]+)>\n?(.*?)\n?</parameter>", re.DOTALL)

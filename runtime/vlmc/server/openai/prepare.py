@@ -5,27 +5,28 @@ one whose client has gone stops after its current step.
 """
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
 from vlmc.bounded_json import size_of
+from vlmc.engine.choices import ChoiceRequest, require_labels
 from vlmc.engine.engine import Engine
-from vlmc.engine.grammar import Grammars
-from vlmc.engine.request import Constraint
+from vlmc.engine.request import Constraint, Event, Request
 from vlmc.engine.sampling import SamplingParams, choose_sampling
 from vlmc.images.data_url import is_data_url
 from vlmc.images.decode import LARGE_DECODING_BYTES, ImageFile
+from vlmc.images.documents import Page, Pdf
 from vlmc.lanes import Lanes
 from vlmc.memory import Claim
-from vlmc.prompt.builder import ChatDraft
+from vlmc.prompt.builder import Answer, ChatDraft
 from vlmc.prompt.messages import Conversation, ImagePart, Url, read_messages
+from vlmc.prompt.pages import with_pages
 from vlmc.prompt.prepared import PreparedPrompt
-from vlmc.prompt.vocabulary import Vocabulary
 from vlmc.server.fetch import Fetcher
-from vlmc.server.openai.output_parser import THOUGHT_END, OutputParser
+from vlmc.server.openai.output_parser import OutputParser
 from vlmc.server.openai.requests import (
     LARGE_BODY_BYTES,
     PARSING_BYTES,
@@ -56,29 +57,37 @@ class PreparedRequest:
     sampling: SamplingParams
     response: ResponseBuilder
     constraint: Constraint | None = None
+    choices: Mapping[str, Answer] | None = None
+
+    def request(self, engine: Engine, listener: Callable[[Event], None], started: float) -> Request:
+        if self.choices:
+            labels, answers = list(self.choices), list(self.choices.values())
+            return ChoiceRequest(engine, self.prompt, labels, answers, listener, started)
+        tokenizer = engine.prompts.tokenizer
+        return Request(self.prompt, self.sampling, tokenizer, listener, started, self.constraint)
 
 
 class RequestPreparer:
     def __init__(
         self,
         engine: Engine,
-        vocabulary: Vocabulary,
         fetch: Fetcher | None,
         max_image_tokens: int | None,
     ) -> None:
         self._prompts, self._manifest, self._limits = engine.prompts, engine.manifest, engine.limits
         self._decoding, self._fetch = engine.memory.decoding, fetch
         self._max_image_tokens = max_image_tokens
-        self._token_bytes = vocabulary.token_bytes
+        self._token_bytes = engine.vocabulary.token_bytes
         # Now, since building it holds the GIL for a second. Only some requests need it to work.
         with suppress(ValueError):
-            vocabulary.token_bytes(0)
-        self._grammars = Grammars(vocabulary, engine.limits)
+            self._token_bytes(0)
+        self._grammars = engine.grammars
         threads = max(1, engine.threads // 4)
         self._parsing, self._texts, self._schemas = (
             Lanes(name, threads, LARGE_BODY_BYTES) for name in ("parse", "text", "schema")
         )
         self._images = Lanes("image", threads, LARGE_DECODING_BYTES)
+        self._pages = Lanes("page", threads, 0)
         self._fetches = Lanes("fetch", _FETCHES, 0)
 
     async def chat(self, raw: bytearray, claim: Claim) -> PreparedRequest:
@@ -87,6 +96,11 @@ class RequestPreparer:
         conversation, text_size, schema_size = await _on(
             self._parsing, claim.size, partial(self._read_messages, body)
         )
+        choices = None
+        if body.choices is not None:
+            choices = await _on(self._texts, size_of(body.choices), partial(self._answers, body))
+        if any(part.pages is not None for part in conversation.images):
+            conversation = await _on(self._pages, 0, partial(self._with_pages, conversation))
         draft = await _on(self._texts, text_size, partial(self._draft, body, conversation))
         constraint = None
         if schema_size:
@@ -97,9 +111,15 @@ class RequestPreparer:
             await self._download(conversation, self._fetch, claim)
         while conversation.images:  # each data URL is dropped once it has been read
             part = conversation.images.pop(0)
-            file = await _on(self._parsing, _length(part), partial(self._read_image, part))
+            read = partial(self._read_image, part, budget, draft.image_count == 1)
+            if isinstance(part.source, Page):
+                file = await _on(self._pages, 0, read)
+                if isinstance(part.source.document, Pdf) and isinstance(file.content, bytes):
+                    claim.grow(len(file.content))
+            else:
+                file = await _on(self._parsing, _length(part), read)
             add = partial(self._prompts.add_image, draft, file, part.low_detail, budget)
-            del part
+            del part, read
             await _on(self._images, file.decoding_bytes, add)
         prompt = await _on(self._texts, len(draft.ids), partial(self._prompts.finish, draft))
         claim.grow(_ROW_BYTES * len(prompt.tokens))
@@ -107,7 +127,7 @@ class RequestPreparer:
             prompt.opens_thought, body.offered, body.must_call, body.parallel_tool_calls
         )
         response = ChatResponseBuilder(self._manifest.name, self._token_bytes, parser)
-        return PreparedRequest(body, prompt, sampling, response, constraint)
+        return PreparedRequest(body, prompt, sampling, response, constraint, choices)
 
     async def completion(self, raw: bytearray, claim: Claim) -> PreparedRequest:
         body = await _on(self._parsing, len(raw), partial(self._parse, CompletionBody, raw, claim))
@@ -141,7 +161,7 @@ class RequestPreparer:
 
     def _grammar(self, body: ChatBody, draft: ChatDraft) -> Constraint:
         # A thought is free text; a grammar holds only what follows it.
-        start = self._prompts.tokenizer.encode(THOUGHT_END)[-1] if draft.opens_thought else None
+        start = self._prompts.thought_end if draft.opens_thought else None
         if (schema := body.answer_schema()) is not None:
             return self._grammars.for_schema(schema, start)
         functions = [(function.name, function.parameters) for function in body.offered]
@@ -159,9 +179,17 @@ class RequestPreparer:
                 conversation.images[number] = replace(part, source=content)
                 room -= len(content)
 
-    def _read_image(self, part: ImagePart) -> ImageFile:
+    def _answers(self, body: ChatBody) -> dict[str, Answer]:
+        require_labels(body.choices, self._limits)
+        return {label: self._prompts.answer(label) for label in body.choices or ()}
+
+    def _with_pages(self, conversation: Conversation) -> Conversation:
+        with self._decoding.wait_for(2 * sum(map(_length, conversation.images))):
+            return with_pages(conversation, self._limits)
+
+    def _read_image(self, part: ImagePart, budget: int | None, alone: bool) -> ImageFile:
         with self._decoding.wait_for(2 * _length(part)):
-            return self._prompts.read_image(part)
+            return self._prompts.read_image(part, budget, alone)
 
     def _sampling(self, body: RequestBody) -> SamplingParams:
         return choose_sampling(self._manifest.text.sampling, **body.sampling())
@@ -173,6 +201,8 @@ async def _on(lanes: Lanes, size: int, work: Callable[[], T]) -> T:
 
 
 def _length(part: ImagePart) -> int:
+    if isinstance(part.source, Page):
+        return 0  # its document has been read
     content = part.source.text if isinstance(part.source, Url) else part.source
     assert isinstance(content, str | bytes)  # a client cannot name a file
     return len(content)

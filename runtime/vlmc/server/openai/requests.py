@@ -59,6 +59,7 @@ class RequestBody(Strict):
     presence_penalty: float | None = None
     frequency_penalty: float | None = None
     stop: str | Annotated[list[str], Field(fail_fast=True)] | None = None
+    skip_special_tokens: bool | None = None
 
     def sampling(self) -> dict[str, Any]:
         return self.model_dump(
@@ -114,6 +115,7 @@ class ChatBody(RequestBody):
     tool_choice: Literal["auto", "none", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: TemplateSettings = TemplateSettings()
+    choices: Annotated[list[str], Field(fail_fast=True)] | None = None  # labels to pick among
 
     @model_validator(mode="after")
     def _is_consistent(self) -> Self:
@@ -127,6 +129,9 @@ class ChatBody(RequestBody):
             raise ValueError("tools and a JSON response_format cannot be used together")
         if not self.must_call and any(function.strict for function in self.offered):
             raise ValueError("strict tools are enforced only when tool_choice demands a call")
+        shaped = self.offered or self.response_format.type != "text" or self.logprobs
+        if self.choices is not None and (shaped or self.chat_template_kwargs.enable_thinking):
+            raise ValueError("choices cannot be used with tools, a format, logprobs or thinking")
         return self
 
     @property

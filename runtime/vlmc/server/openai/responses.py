@@ -43,7 +43,10 @@ class ResponseBuilder(ABC):
         return self._head | {"object": self.chunk_object, "choices": []} | _figures(result)
 
     def whole(self, choices: Sequence[Json], result: Generation) -> Json:
-        choice = _complete(self._merge(choices) | {"finish_reason": choices[-1]["finish_reason"]})
+        ending = {
+            key: choices[-1][key] for key in ("finish_reason", "choices") if key in choices[-1]
+        }
+        choice = _complete(self._merge(choices) | ending)
         return self._head | {"object": self.whole_object, "choices": [choice]} | _figures(result)
 
     def _token(self, token: int, logprob: float) -> Json:
@@ -65,7 +68,9 @@ class ChatResponseBuilder(ResponseBuilder):
         if isinstance(event, Generation):
             yield from ({"delta": delta} for delta in self._parser.finish())
             called = self._parser.calls and event.finish_reason == "stop"
-            yield {"delta": {}, "finish_reason": "tool_calls" if called else event.finish_reason}
+            reason = "tool_calls" if called else event.finish_reason
+            labels = {"choices": event.choices} if event.choices else {}
+            yield {"delta": {}, "finish_reason": reason} | labels
             return
         choices: list[Json] = [{"delta": delta} for delta in self._parser.feed(event.text)]
         if event.logprobs:

@@ -6,10 +6,9 @@ from types import ModuleType
 from vlmc.errors import VlmcError
 
 
-def import_extra(module: str, extra: str) -> ModuleType:
+def import_extra(module: str, extra: str, purpose: str | None = None) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise VlmcError(
-            f"`vlmc {extra}` needs {error.name}; install vlmc with its extra: vlmc[{extra}]"
-        ) from None
+        needs = f"{purpose or f'`vlmc {extra}`'} needs {error.name}"
+        raise VlmcError(f"{needs}; install vlmc with its extra: vlmc[{extra}]") from None
