@@ -13,6 +13,7 @@ from statistics import median
 import numpy as np
 
 import accuracy
+import batch
 import load
 import models
 import peers
@@ -202,6 +203,8 @@ HOST_PARTS = {
     "resources": lambda table: [resources(table, name) for name in ("interleave", "qwen3.5")],
     "start": start_up,
     "memory": memory_growth,
+    "batch": batch.throughput,
+    "batch-memory": batch.memory,
     "q4": q4,
     "accuracy": accuracy.measure,
     "speculation": speculation,

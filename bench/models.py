@@ -16,6 +16,7 @@ from vlmc_compiler.weights.recipe import LOW_BITS
 from vlmc_sources.locate import checkpoint_folder
 
 HOME = Path(".bench")
+MODULES = HOME / "modules"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 _QUIET = Progress(quiet=True)
 
@@ -43,7 +44,7 @@ def _compiled(name, quant, target):
     shutil.rmtree(output, ignore_errors=True)
     output.mkdir(parents=True)
     calibration = _calibration(name) if quant in LOW_BITS else Calibration()
-    builder = Builder(open_checkpoint(str(checkpoint(name))), HOME / "modules", None, _QUIET)
+    builder = Builder(open_checkpoint(str(checkpoint(name))), MODULES, None, _QUIET)
     builder.write(output, [TARGETS[target]], quant, calibration)
     return output
 
@@ -63,7 +64,7 @@ def _calibration(name):
 
 def from_gguf(name, kind, target):
     folder, output = gguf(name), HOME / f"{name}-{kind}-{target}"
-    options = {"targets": [target], "module_cache": HOME / "modules"}
+    options = {"targets": [target], "module_cache": MODULES}
     return compile_model(
         str(folder / f"{kind}.gguf"), output, mmproj=folder / "tower.gguf", **options
     )
