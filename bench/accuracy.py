@@ -43,6 +43,7 @@ TYPES = [
     *("IQ4_XS", "IQ4_NL", "Q4_0", "Q4_1", "Q4_K_S", "Q4_K_M"),
     *("Q5_0", "Q5_1", "Q5_K_S", "Q5_K_M", "Q6_K", "Q8_0"),
 ]
+LABELLED = ["IQ2_M", "Q4_0", "Q4_1", "Q4_K_M", "Q5_0", "Q5_K_M", "Q6_K", "Q8_0"]
 ANSWER_TOKENS, IMAGE_TOKENS = 96, 64
 
 
@@ -146,13 +147,7 @@ def chart(ours, theirs, path):
     axes.plot(
         *zip(*theirs.values(), strict=True), "s", color="grey", label="llama.cpp, with imatrix"
     )
-    # Of llama.cpp's types, only those that no smaller one beats get a name.
-    front = {
-        kind: point
-        for kind, point in theirs.items()
-        if not any(size <= point[0] and kl < point[1] for size, kl in theirs.values())
-    }
-    for name, point in (ours | front).items():
+    for name, point in (ours | {kind: theirs[kind] for kind in LABELLED}).items():
         axes.annotate(name, point, (6, 3), textcoords="offset points", fontsize=8)
     axes.set(xlabel="the decoder's size, MB", ylabel="mean KL from transformers", yscale="log")
     axes.margins(x=0.08)

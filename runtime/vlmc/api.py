@@ -17,6 +17,10 @@ from vlmc.prompt.messages import Message, user_message
 from vlmc.results import Generation
 
 
+class CallOptions(Options, total=False):
+    images: Sequence[Any] | None  # for a plain prompt
+
+
 class Stream(Iterator[str]):
     """The answer in parts, which join to `result.text`. Closing it early ends the request."""
 
@@ -76,29 +80,17 @@ class Model:
         self._engine: Engine | None = engine
 
     def generate(
-        self,
-        messages: Sequence[Message] | str,
-        *,
-        images: Sequence[Any] | None = None,
-        **options: Unpack[Options],
+        self, messages: Sequence[Message] | str, **options: Unpack[CallOptions]
     ) -> Generation:
-        with self.stream(messages, images=images, **options) as stream:
+        with self.stream(messages, **options) as stream:
             return stream.result
 
-    def stream(
-        self,
-        messages: Sequence[Message] | str,
-        *,
-        images: Sequence[Any] | None = None,
-        **options: Unpack[Options],
-    ) -> Stream:
-        """Bad messages, images or options fail here, before anything runs.
-
-        `messages` may be a plain prompt, which `images` then go with.
-        """
+    def stream(self, messages: Sequence[Message] | str, **options: Unpack[CallOptions]) -> Stream:
+        """Bad messages, images or options fail here, before anything runs."""
         if (engine := self._engine) is None:
             raise VlmcError("this model has been closed")
         engine.require_own_process()
+        images = options.pop("images", None)
         if images is not None and not (
             isinstance(messages, str) and isinstance(images, list | tuple)
         ):

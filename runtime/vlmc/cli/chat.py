@@ -98,7 +98,7 @@ class _Chat:
         else:
             question = user_message(self._images, line)
             answer = show(self._model.stream([*self._history, question], **self._settings)).text
-            self._history += [question, {"role": "assistant", "content": answer}]
+            self._history += [question, {"role": "assistant", "content": answer.lstrip()}]
             self._images = []
 
     def _attach(self, path: str) -> None:
