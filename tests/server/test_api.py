@@ -113,7 +113,9 @@ def test_image_budgets(server):
         return server.chat({"type": "image_url", "image_url": url}, extra_body=extra, max_tokens=1)
 
     assert tokens().usage.image_tokens == 256
-    assert tokens(max_image_tokens=30).images == [{"width": 160, "height": 160, "tokens": 25}]
+    seen = {"width": 160, "height": 160, "tokens": 25}
+    original = {"original_width": 700, "original_height": 700}
+    assert tokens(max_image_tokens=30).images == [seen | original]
     assert tokens("low", max_image_tokens=30).usage.image_tokens == 25
 
 
