@@ -1,13 +1,14 @@
 """`vlmc batch` against a loop over the Python API, and its memory over many inputs."""
 
 import json
-import os
+import re
 import shutil
 import subprocess
 import sys
 import time
 from functools import partial
 from importlib.resources import files
+from pathlib import Path
 from statistics import median
 
 from PIL import Image
@@ -44,9 +45,15 @@ def run_batch(artifact, folder, *flags):
     """Its rows, and its peak memory in MB."""
     (output := models.HOME / "batch.jsonl").unlink(missing_ok=True)
     command = [VLMC, "batch", artifact, "--input", folder, "-o", output, *map(str, flags)]
-    _, status, usage = os.wait4(subprocess.Popen(command, stderr=subprocess.DEVNULL).pid, 0)
-    assert status == 0
-    return output.read_text(), usage.ru_maxrss / 1e3
+    peak = 0
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL) as process:
+        # Not `ru_maxrss`, which starts at what this process held when it forked.
+        while process.poll() is None:
+            status = Path(f"/proc/{process.pid}/status").read_text()
+            peak = max([peak, *map(int, re.findall(r"VmHWM:\s*(\d+)", status))])
+            time.sleep(0.1)
+    assert process.returncode == 0
+    return output.read_text(), peak / 1e3
 
 
 def throughput(table):
