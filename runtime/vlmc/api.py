@@ -27,7 +27,7 @@ class Stream(Iterator[str]):
     def __init__(self, engine: Engine, request: Request, events: deque[Event]) -> None:
         self._engine, self._request, self._events = engine, request, events
         self._result: Generation | None = None
-        self.notices = [notice for image in request.prompt.images for notice in image.notices]
+        self.notices = request.notices
         engine.submit(request)
 
     def __next__(self) -> str:

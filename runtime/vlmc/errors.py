@@ -15,6 +15,10 @@ class QuotingError(VlmcError):
         self.cause = cause
 
 
+class ContextError(VlmcError):
+    """The prompt is too long, and a shorter one may succeed."""
+
+
 class EngineError(VlmcError):
     """The model or the engine is at fault, and not the request."""
 

@@ -10,11 +10,11 @@ from pydantic import BaseModel, ValidationError
 
 from vlmc.engine.choices import ChoiceRequest, require_labels
 from vlmc.engine.engine import Engine
-from vlmc.engine.request import Event, Logprobs, Request, TextDelta
+from vlmc.engine.request import Constraint, Event, Logprobs, Request, TextDelta
 from vlmc.engine.sampling import choose_sampling
 from vlmc.errors import VlmcError, describe_invalid
-from vlmc.prompt.builder import THOUGHT_END
-from vlmc.prompt.messages import Message, read_messages
+from vlmc.prompt.messages import Conversation, Message, read_messages
+from vlmc.prompt.template import THOUGHT_END
 from vlmc.results import Generation, TokenLogprob
 
 DEFAULT_MAX_TOKENS = 1024
@@ -72,18 +72,17 @@ class Job:
         """What would fail for every conversation alike."""
         self._engine.prompts.check_options(self._budget, self._think)
         if self._definition is not None:
-            self._engine.grammars.for_schema(self._definition, None)
+            self._engine.grammars.for_schema(self._definition)
 
     def request(self, messages: Sequence[Message], listener: Callable[[Event], None]) -> Request:
+        return self.answer(read_messages(messages, limits=self._engine.limits), listener)
+
+    def answer(self, conversation: Conversation, listener: Callable[[Event], None]) -> Request:
         started, engine = time.perf_counter(), self._engine
-        conversation = read_messages(messages, limits=engine.limits)
         prompt = engine.prompts.from_chat(conversation, self._budget, self._think)
         if self._labels:
             return ChoiceRequest(engine, prompt, self._labels, self._answers, listener, started)
-        grammar = None
-        if self._definition is not None:
-            start = engine.prompts.thought_end if prompt.opens_thought else None
-            grammar = engine.grammars.for_schema(self._definition, start)
+        grammar = self._grammar(prompt.opens_thought)
         reports: list[TokenLogprob] = []
 
         def hear(event: Event) -> None:
@@ -96,6 +95,16 @@ class Job:
             listener(event)
 
         return Request(prompt, self._sampling, engine.prompts.tokenizer, hear, started, grammar)
+
+    def _grammar(self, opens_thought: bool) -> Constraint | None:
+        if self._definition is None:
+            return None
+        from vlmc.engine.phases import AfterThought  # it imports llguidance
+
+        grammar = self._engine.grammars.for_schema(self._definition, opens_thought)
+        if not opens_thought:
+            return grammar
+        return AfterThought(self._engine.vocabulary.marker(THOUGHT_END), None, grammar)
 
     def _spelled(self, report: Logprobs) -> TokenLogprob:
         def token(number: int, logprob: float) -> TokenLogprob:

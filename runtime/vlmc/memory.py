@@ -101,15 +101,15 @@ class Claim:
 class MemoryBudget:
     """Each stage has its own share, so none waits for memory that an earlier stage holds."""
 
-    def __init__(self, total: int) -> None:
-        unit = total // 16
+    def __init__(self, total: int, engines: int = 1) -> None:
+        self.engines, unit = engines, total // 16
         # A request's body, and later its prompt and its image files.
         self.requests = Share(4 * unit, reserve=unit, small=unit // 32)
         # While a body is parsed, a text is tokenised or an image is held as pixels.
         self.decoding = Share(2 * unit, reserve=unit, small=unit // 2)
         # An image's tiles and activations, and then its features until they are prefilled.
         self.encoding = Share(2 * unit, reserve=2 * unit, small=2 * unit)
-        self.feature_cache_bytes = 4 * unit
+        self.feature_cache_bytes = 4 * unit // engines
 
     @property
     def used(self) -> int:

@@ -56,3 +56,4 @@ class Generation:
     parsed: Any = None  # with a schema: the JSON value, or an instance of the Pydantic class
     choices: dict[str, float] | None = None  # each label's probability
     logprobs: list[TokenLogprob] | None = None
+    stop_string: str | None = None  # if one ended the answer

@@ -1,5 +1,6 @@
 """The whole contract between the compiler and the runtime. See docs/artifact.md."""
 
+import hashlib
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
@@ -202,6 +203,12 @@ class Manifest(Record):
     matrices: dict[FileName, dict[str, str]] = {}  # each weights file's matrices and their formats
     files: dict[FileName, File]
     extensions: dict[str, Any] = {}  # optional parts, which a runtime may ignore
+
+    @property
+    def identity(self) -> str:
+        """The same for the same weights and texts, whichever CPU they were compiled for."""
+        hashes = sorted(file.sha256 for name, file in self.files.items() if ".vmfb" not in name)
+        return hashlib.sha256("".join(hashes).encode()).hexdigest()
 
     @model_validator(mode="after")
     def _lists_every_part(self) -> Self:

@@ -27,6 +27,15 @@ class SequenceInput:
     embedded: Sequence[tuple[int, Floats]] = ()  # (first row, embeddings that replace tokens)
 
 
+@dataclass(frozen=True)
+class SavedState:
+    """What a sequence holds after some rows, with one array for each pool."""
+
+    rows: int
+    paged: list[NDArray[Any]]
+    recurrent: list[NDArray[Any]]
+
+
 class _BoundEntry:
     """An entry with input buffers that are allocated once and rewritten for each call."""
 
@@ -66,6 +75,22 @@ class LanguageExecutor:
     def copy_slot(self, source: int, target: int) -> None:
         for pool in self.pools["recurrent"]:
             self.device.copy(pool, source, target)
+
+    def save(self, rows: int, pages: Sequence[int], slot: int) -> SavedState:
+        read, used = self.device.read, pages[: -(-rows // self.language.page_rows)]
+        paged = [
+            np.concatenate([read(pool, page, page + 1) for page in used])
+            for pool in self.pools["paged"]
+        ]
+        recurrent = [read(pool, slot, slot + 1) for pool in self.pools["recurrent"]]
+        return SavedState(rows, paged, recurrent)
+
+    def restore(self, state: SavedState, pages: Sequence[int], slot: int) -> None:
+        for pool, saved in zip(self.pools["paged"], state.paged, strict=True):
+            for page, values in zip(pages, saved, strict=False):
+                self.device.write(pool, values[None], page)
+        for pool, saved in zip(self.pools["recurrent"], state.recurrent, strict=True):
+            self.device.write(pool, saved, slot)
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         entry = self._entries[self._bucket(len(tokens)).embed.function]

@@ -14,7 +14,7 @@ _PREFIXES, _SNAPSHOTS = 64, 16  # a snapshot of recurrent state takes tens of me
 
 
 def plan_capacity(
-    language: Language, context: int | None, cache_tokens: int | None
+    language: Language, context: int | None, cache_tokens: int | None, engines: int = 1
 ) -> tuple[int, Capacity]:
     """The context and the cache's size, checked and with their defaults filled in."""
     context = min(language.context, DEFAULT_CONTEXT) if context is None else context
@@ -23,7 +23,7 @@ def plan_capacity(
     if cache_tokens is None:
         paged = (t for layer in language.layers if layer.storage == "paged" for t in layer.tensors)
         page_bytes = sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in paged)
-        affordable = _DEFAULT_CACHE_BYTES // max(page_bytes, 1) * language.page_rows
+        affordable = _DEFAULT_CACHE_BYTES // engines // max(page_bytes, 1) * language.page_rows
         cache_tokens = max(context, min(affordable, language.sequences * context))
     if cache_tokens < context:
         raise VlmcError(f"a cache of {cache_tokens} tokens cannot hold the context of {context}")

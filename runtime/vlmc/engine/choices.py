@@ -1,24 +1,21 @@
 """Scores labels as whole answers. Each is a forced answer, and they share one cached prompt."""
 
-import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
 
 import numpy as np
 
 from vlmc.arrays import Floats
 from vlmc.engine.engine import Engine
-from vlmc.engine.request import Event, Request, TextDelta
+from vlmc.engine.request import Event, TextDelta
 from vlmc.engine.sampling import SamplingParams, log_softmax
-from vlmc.errors import VlmcError
+from vlmc.engine.siblings import Siblings, Variant
+from vlmc.errors import ContextError, VlmcError
 from vlmc.limits import Limits
 from vlmc.prompt.builder import Answer
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
-
-_AT_ONCE = 8  # fewer than the cache has snapshots, so that the prompt's own is never evicted
 
 
 def require_labels(labels: object, limits: Limits) -> None:
@@ -53,9 +50,7 @@ class _Forced:
         pass
 
 
-class ChoiceRequest(Request):
-    """It is the first label's request, and starts the others once the prompt is in the cache."""
-
+class ChoiceRequest(Siblings):
     def __init__(
         self,
         engine: Engine,
@@ -66,50 +61,25 @@ class ChoiceRequest(Request):
         started: float,
     ) -> None:
         if len(prompt.tokens) + max(len(answer.tokens) for answer in answers) >= engine.context:
-            raise VlmcError(
+            raise ContextError(
                 f"a choice does not fit after the prompt, in a context of {engine.context}"
             )
-        # The last row must be computed again for its logits, so recurrent state is kept before it.
-        prompt = replace(prompt, turn_end=len(prompt.tokens) - 1)
-        self._engine, self._labels, self._answers = engine, labels, answers
-        self._report, self._forced = listener, [_Forced(answer) for answer in answers]
-        self._waiting = deque(range(1, len(labels)))
-        self._others: dict[int, Request] = {}
-        self._first: Generation | None = None
-        tokenizer, hear = engine.prompts.tokenizer, partial(self._hear, 0)
-        super().__init__(prompt, SamplingParams(), tokenizer, hear, started, self._forced[0])
+        self._labels, self._answers, self._conclusion = labels, answers, listener
+        self._forced = [_Forced(answer) for answer in answers]
+        self._results: dict[int, Generation] = {}
 
-    def cancel(self) -> None:
-        super().cancel()
-        for request in list(self._others.values()):
-            request.cancel()
+        def variant(number: int) -> Variant:
+            return SamplingParams(), self._forced[number]
 
-    def _hear(self, number: int, event: Event) -> None:
-        if isinstance(event, TextDelta) or self.cancelled:
-            return
+        super().__init__(engine, prompt, len(labels), variant, self._collect, started)
+
+    def _collect(self, number: int, event: Event) -> None:
         if isinstance(event, Exception):
-            self._report(event)
-            self.cancel()
-            return
-        self._first = self._first or event
-        self._others.pop(number, None)
-        while self._waiting and len(self._others) < _AT_ONCE:
-            self._start(self._waiting.popleft())
-        if not self._others:
-            self._conclude(self._first)
-
-    def _start(self, number: int) -> None:
-        tokenizer, hear = self._engine.prompts.tokenizer, partial(self._hear, number)
-        request = Request(
-            self.prompt,
-            SamplingParams(),
-            tokenizer,
-            hear,
-            time.perf_counter(),
-            self._forced[number],
-        )
-        self._others[number] = request
-        self._engine.submit(request)
+            self._conclusion(event)
+        elif isinstance(event, Generation):
+            self._results[number] = event
+            if len(self._results) == len(self._labels):
+                self._conclude(self._results[0])
 
     def _conclude(self, first: Generation) -> None:
         logprobs = np.array([forced.logprob for forced in self._forced])
@@ -119,5 +89,5 @@ class ChoiceRequest(Request):
         total = first.usage.prompt_tokens + len(tokens)
         usage = replace(first.usage, completion_tokens=len(tokens), total_tokens=total)
         choices = dict(zip(self._labels, shares.tolist(), strict=True))
-        self._report(TextDelta(label))
-        self._report(replace(first, text=label, token_ids=tokens, usage=usage, choices=choices))
+        self._conclusion(TextDelta(label))
+        self._conclusion(replace(first, text=label, token_ids=tokens, usage=usage, choices=choices))

@@ -21,19 +21,20 @@ class Detokenizer:
         stops: Sequence[str] = (),
         skip_special_tokens: bool = False,
         lead: str = "",
+        before: Sequence[int] = (),
     ) -> None:
-        """`lead` is dropped if the text starts with it."""
+        """`lead` is dropped if the text starts with it. `before` is a text that it continues."""
         self._decode = partial(tokenizer.decode, skip_special_tokens=skip_special_tokens)
         self._stops, self._lead = stops, lead
         self._skipped = tokenizer.special_texts if skip_special_tokens else {}
-        self._context: list[int] = []  # a token's spacing can depend on the one before
+        self._context = list(before)  # a token's spacing can depend on the one before
         self._pending: list[int] = []
         self._held = ""
-        self.stopped = False
+        self.stopped: str | None = None  # the stop string that was met
 
     def add(self, token: int) -> str:
         if self._skipped.get(token) in self._stops:
-            text, self.stopped = self.finish(), True
+            text, self.stopped = self.finish(), self._skipped[token]
             return text
         self._pending.append(token)
         text = self._pending_text()
@@ -56,9 +57,9 @@ class Detokenizer:
 
     def _release(self, text: str) -> str:
         text, self._lead = self._held + text.removeprefix(self._lead), ""
-        if found := [text.index(stop) for stop in self._stops if stop in text]:
-            self.stopped, self._held = True, ""
-            return text[: min(found)]
+        if found := [stop for stop in self._stops if stop in text]:
+            self.stopped, self._held = min(found, key=text.index), ""
+            return text[: text.index(self.stopped)]
         cut = open_ending(text, self._stops)
         self._held = text[cut:]
         return text[:cut]

@@ -49,19 +49,23 @@ class Engine:
         limits: Limits | None = None,
         speculate: bool = True,
         offline: bool = False,
+        memory: MemoryBudget | None = None,
     ) -> None:
-        """`offline` is for work that nobody watches, and whose images do not come back."""
+        """`offline` is for work that nobody watches, and whose images do not come back.
+
+        Engines that share a process are given one `memory`.
+        """
         self.manifest = manifest = artifact.manifest
         language = manifest.language
-        self.context, capacity = plan_capacity(language, context, cache_tokens)
+        self.limits = limits or Limits()
+        self.memory = memory or MemoryBudget(self.limits.memory_bytes)
+        self.context, capacity = plan_capacity(language, context, cache_tokens, self.memory.engines)
         self.threads = cores.default_threads() if threads is None else threads
         if not 1 <= self.threads <= cores.MOST_THREADS:
             raise VlmcError(f"threads must be from 1 to {cores.MOST_THREADS}")
 
         self._speculates = speculate
         self.build = artifact.runnable_build()
-        self.limits = limits or Limits()
-        self.memory = MemoryBudget(self.limits.memory_bytes)
         if offline:
             self.memory.feature_cache_bytes //= 64
         self._artifact = artifact
@@ -75,6 +79,7 @@ class Engine:
         # They shared a step that failed, and run alone until it is known whose fault that was.
         self._suspects: set[SequenceState] = set()
         self._turns = Turns({"decode": _OFFLINE_DECODE_SHARE} if offline else {})
+        self.rows_computed = 0
         self._is_torn = False  # an exception ended the last step halfway
         self._lock, self._process = threading.Lock(), os.getpid()
 
@@ -88,7 +93,7 @@ class Engine:
     def grammars(self) -> "Grammars":
         from vlmc.engine.grammar import Grammars
 
-        return Grammars(self.vocabulary, self.limits)
+        return Grammars(self.vocabulary, self.limits, self.prompts.template.calls_in_tags)
 
     def require_own_process(self) -> None:
         """Its worker threads do not survive a fork, so a step in the child would never end."""
@@ -102,6 +107,10 @@ class Engine:
     @property
     def queued(self) -> int:
         return len(self._arriving) + len(self.scheduler.waiting)
+
+    @property
+    def has_requests(self) -> bool:
+        return bool(self._requests or self._arriving)
 
     def submit(self, request: Request) -> None:
         self._arriving.append(request)
@@ -139,7 +148,7 @@ class Engine:
             self._take_turn()
             self._track_images()  # so that an idle engine holds none
             self._is_torn = False
-            return bool(self._requests or self._arriving)
+            return self.has_requests
 
     def progress(self, request: Request) -> float:
         """About how much of the work before its first token is done. Any thread may ask."""
@@ -257,6 +266,7 @@ class Engine:
         elapsed, outcomes = time.perf_counter() - start, {}
         for request, chunk in zip(requests, chunks, strict=True):
             self.scheduler.commit(chunk)
+            self.rows_computed += chunk.stop - chunk.start
             if not request.is_decoding:
                 request.prefill_s += elapsed
             if chunk.is_last:

@@ -1,37 +1,38 @@
-"""Holds an answer to a JSON schema, through llguidance."""
+"""Holds an answer to a JSON schema or to tool calls, through llguidance."""
 
-import json
 from collections.abc import Mapping, Sequence
 
 import llguidance
 import numpy as np
 
 from vlmc.arrays import Floats
+from vlmc.engine.call_rules import TAG_RULES, Signature, as_json, as_tags, json_rule, literal
 from vlmc.engine.schemas import Schema, enforceable
 from vlmc.errors import QuotingError, VlmcError
 from vlmc.limits import Limits
+from vlmc.prompt.template import CALL_END, CALL_START
 from vlmc.prompt.vocabulary import Vocabulary
-
-# Free whitespace lets a small model fill its whole answer with it.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
 
 class Grammar:
-    def __init__(self, matcher: llguidance.LLMatcher, starts_after: int | None) -> None:
-        self._matcher, self._starts_after = matcher, starts_after
+    def __init__(self, matcher: llguidance.LLMatcher) -> None:
+        self._matcher = matcher
+
+    @property
+    def is_complete(self) -> bool:
+        return self._matcher.is_stopped()
 
     def restrict(self, logits: Floats) -> None:
-        if self._starts_after is None:
-            allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
-            self._check()
-            logits[allowed[: len(logits)] == 0] = -np.inf
+        allowed = np.frombuffer(self._matcher.compute_logit_bias(), np.uint8)
+        self._check()
+        logits[allowed[: len(logits)] == 0] = -np.inf
 
     def accept(self, token: int) -> None:
-        if self._starts_after is None:
-            self._matcher.consume_token(token)
-            self._check()
-        elif token == self._starts_after:
-            self._starts_after = None
+        self._matcher.consume_token(token)
+        self._check()
+
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy())
 
     def _check(self) -> None:
         if self._matcher.is_error():
@@ -39,27 +40,53 @@ class Grammar:
 
 
 class Grammars:
-    def __init__(self, vocabulary: Vocabulary, limits: Limits) -> None:
-        self._vocabulary, self._limits = vocabulary, limits
+    """With `after_thought`, an answer may start with the blank line that follows a thought."""
 
-    def for_schema(self, schema: Schema, starts_after: int | None) -> Grammar:
+    def __init__(self, vocabulary: Vocabulary, limits: Limits, calls_in_tags: bool) -> None:
+        self._vocabulary, self._limits, self._calls_in_tags = vocabulary, limits, calls_in_tags
+
+    def for_schema(self, schema: Schema, after_thought: bool = False) -> Grammar:
+        return self._build("answer", [self._answer_rule(schema)], after_thought)
+
+    def for_bare_call(self, functions: Sequence[Signature], after_thought: bool) -> Grammar:
+        """One call as JSON, which needs nothing of the model's template."""
+        return self._build("call", self._call_rules(functions, in_tags=False), after_thought)
+
+    def for_rest_of_call(self, functions: Sequence[Signature]) -> Grammar:
+        """What follows a call's opening marker, in the template's own form."""
+        return self._build("rest", self._rest_rules(functions), False)
+
+    def for_schema_or_calls(
+        self, schema: Schema, functions: Sequence[Signature], after_thought: bool
+    ) -> Grammar:
+        rules = [self._answer_rule(schema), *self._rest_rules(functions)]
+        rules.append(f"marked: {self._marker(CALL_START)} rest")
+        return self._build('(answer | marked ("\\n" marked)*)', rules, after_thought)
+
+    def _answer_rule(self, schema: Schema) -> str:
         schema = enforceable(schema)
         self._require_few_optional(schema)
-        return self._build(f"start: {self._json(schema)}", starts_after)
+        return f"answer: {json_rule(schema)}"
 
-    def for_call(
-        self, functions: Sequence[tuple[str, Schema | None]], starts_after: int | None
-    ) -> Grammar:
-        """{"name": ..., "arguments": ...}. Each schema stays a root, so its references resolve."""
-        functions = [(name, enforceable(parameters)) for name, parameters in functions]
-        self._require_few_optional([parameters for _, parameters in functions])
-        rules = ["start: " + " | ".join(f"call{i}" for i in range(len(functions)))]
-        for i, (name, parameters) in enumerate(functions):
-            opening = json.dumps(f'{{"name": {json.dumps(name)}, "arguments": ')
-            schema = parameters or {"additionalProperties": False}
-            rules.append(f'call{i}: {opening} arguments{i} "}}"')
-            rules.append(f"arguments{i}: {self._json({'type': 'object', **schema})}")
-        return self._build("\n".join(rules), starts_after)
+    def _rest_rules(self, functions: Sequence[Signature]) -> list[str]:
+        rest = f'rest: "\\n" call "\\n" {self._marker(CALL_END)}'
+        return [rest, *self._call_rules(functions, self._calls_in_tags)]
+
+    def _call_rules(self, functions: Sequence[Signature], in_tags: bool) -> list[str]:
+        functions = [Signature(name, enforceable(parameters)) for name, parameters in functions]
+        self._require_few_optional([function.parameters for function in functions])
+        names = [f"call{number}" for number in range(len(functions))]
+        rules = [f"call: {' | '.join(names)}", *TAG_RULES]
+        for name, function in zip(names, functions, strict=True):
+            tags = as_tags(name, function) if in_tags else None
+            rules += tags or as_json(name, function)
+        return rules
+
+    def _marker(self, text: str) -> str:
+        """No text matches a token of its own, such as Qwen's for <tool_call>."""
+        tokens = self._vocabulary.spelling(text)
+        is_own_token = len(tokens) == 1 and self._vocabulary.table.is_special_token(tokens[0])
+        return f"<[{tokens[0]}]>" if is_own_token else literal(text)
 
     def _require_few_optional(self, schemas: object) -> None:
         """A grammar's cost grows with the square of the properties that may be left out."""
@@ -67,20 +94,16 @@ class Grammars:
         if count > limit:
             raise VlmcError(f"the schema has {count:,} optional properties; the limit is {limit:,}")
 
-    def _json(self, schema: Schema) -> str:
-        try:
-            return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
-        except (TypeError, ValueError) as error:
-            raise VlmcError(f"the schema is not JSON: {error}") from None
-
-    def _build(self, lark: str, starts_after: int | None) -> Grammar:
+    def _build(self, start: str, rules: Sequence[str], after_thought: bool) -> Grammar:
+        blank_line = '"\\n\\n"?' if after_thought else ""
+        lark = "\n".join([f"start: {blank_line} {start}", *rules])
         if len(lark) > self._limits.schema_bytes:
             limit = self._limits.schema_bytes
             raise VlmcError(f"the schema is larger than the limit of {limit:,} bytes")
         matcher = llguidance.LLMatcher(self._vocabulary.table, lark, log_level=0)
         if matcher.is_error():
             raise _unenforceable(matcher)
-        return Grammar(matcher, starts_after)
+        return Grammar(matcher)
 
 
 def _optional_properties(value: object) -> int:

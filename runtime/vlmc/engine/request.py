@@ -92,6 +92,11 @@ class Request:
     def is_over(self) -> bool:
         return self._checkpoint.is_over
 
+    @property
+    def notices(self) -> list[str]:
+        of_images = [notice for image in self.prompt.images for notice in image.notices]
+        return [*of_images, *self._sampling.notices]
+
     def cancel(self) -> None:
         self.cancelled = True
 
@@ -166,7 +171,8 @@ class Request:
 
     def _new_detokenizer(self) -> Detokenizer:
         stops, skips = self._sampling.stop, self._sampling.skip_special_tokens
-        return Detokenizer(self._tokenizer, stops, skips, self.prompt.lead)
+        before = self.prompt.tokens[-1:] if self.prompt.is_continued else []
+        return Detokenizer(self._tokenizer, stops, skips, self.prompt.lead, before)
 
     def _say(self, text: str, logprobs: Logprobs | None = None) -> None:
         if text or logprobs:
@@ -204,5 +210,13 @@ class Request:
             prefill_s=self.prefill_s,
             decode_tok_s=decode_rate,
         )
-        notices = [notice for image in prompt.images for notice in image.notices]
-        return Generation("".join(self._text), generated, reason, usage, timings, images, notices)
+        return Generation(
+            "".join(self._text),
+            generated,
+            reason,
+            usage,
+            timings,
+            images,
+            self.notices,
+            stop_string=self._detokenizer.stopped,
+        )

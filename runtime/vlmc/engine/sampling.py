@@ -16,6 +16,7 @@ _BLOCK = 512  # weights are summed in blocks, so that no cumulative sum spans a 
 _PART = 32 * _BLOCK
 _LIKELY_SHARE = 1 / 1024  # so at most 1,024 tokens are likely, which are quick to sort
 _LIKELY_BLOCKS = 64
+_GREEDY_TOP_P = 0.01  # Qwen2-VL ships with 0.001
 
 
 class SamplingParams(BaseModel):
@@ -25,6 +26,8 @@ class SamplingParams(BaseModel):
     temperature: float = Field(0.0, ge=0)
     top_p: float = Field(1.0, ge=0, le=1)
     top_k: int = Field(0, ge=0)
+    min_p: float = Field(0.0, ge=0, le=1)
+    logit_bias: dict[Annotated[int, Field(ge=0)], Annotated[float, Field(ge=-100, le=100)]] = {}
     repetition_penalty: float = Field(1.0, ge=0.01, le=100)
     presence_penalty: float = Field(0.0, ge=-2, le=2)
     frequency_penalty: float = Field(0.0, ge=-2, le=2)
@@ -34,6 +37,7 @@ class SamplingParams(BaseModel):
     )
     skip_special_tokens: bool = False
     top_logprobs: int | None = Field(None, ge=0, le=20)  # None reports no log-probabilities
+    notices: tuple[str, ...] = ()
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -45,9 +49,19 @@ def choose_sampling(defaults: SamplingDefaults, **chosen: Any) -> SamplingParams
     """The checkpoint's defaults, overridden by whatever is not None."""
     given = {name: value for name, value in chosen.items() if value is not None}
     try:
-        return SamplingParams.model_validate(defaults.model_dump() | given)
+        sampling = SamplingParams.model_validate(defaults.model_dump() | given)
     except ValidationError as error:
         raise VlmcError(describe_invalid(error)) from None
+    is_greedy = {"top_k": sampling.top_k == 1, "top_p": sampling.top_p <= _GREEDY_TOP_P}
+    causes = [name for name, holds in is_greedy.items() if holds and name not in given]
+    if not causes or not given.get("temperature"):
+        return sampling
+    settings = " and ".join(f"{name} to {getattr(sampling, name)}" for name in causes)
+    notice = (
+        f"temperature has no effect, since the checkpoint sets {settings}, which leaves only "
+        f"the best token; give {' and '.join(causes)} too"
+    )
+    return sampling.model_copy(update={"notices": (notice,)})
 
 
 class Sampler:
@@ -58,11 +72,14 @@ class Sampler:
         self._random = np.random.default_rng(
             None if sampling.seed is None else sampling.seed % 2**64
         )
+        self._biased = np.fromiter(sampling.logit_bias, np.int64)
+        self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
     def __call__(self, logits: Floats) -> int:
         """Overwrites `logits`."""
+        logits[self._biased] += self._biases
         self._penalize(logits)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
@@ -99,6 +116,8 @@ class Sampler:
     def _draw(self, logits: Floats, max_logit: float) -> int:
         top_k, top_p = self._sampling.top_k, self._sampling.top_p
         sharpness = np.float32(1 / max(self._sampling.temperature, 1e-20))
+        if min_p := self._sampling.min_p:
+            logits[logits < max_logit + np.log(min_p) / sharpness] = -np.inf
         if top_k:
             tokens = largest(logits, top_k)
             weights = np.exp((logits[tokens] - max_logit) * sharpness)

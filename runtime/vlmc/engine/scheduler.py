@@ -7,6 +7,7 @@ from typing import Protocol
 
 import numpy as np
 
+from vlmc.backend.language import SavedState
 from vlmc.engine.prefill_shares import share_rows
 from vlmc.engine.prefix_cache import Allocator, Prefix, PrefixCache
 
@@ -15,6 +16,8 @@ class Storage(Protocol):
     def copy_page(self, source: int, target: int) -> None: ...
 
     def copy_slot(self, source: int, target: int) -> None: ...
+
+    def restore(self, state: SavedState, pages: Sequence[int], slot: int) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class SequenceState:
     slot: int = -1
     has_images: bool = False
     is_answering: bool = False  # its prompt has been computed
+    received: SavedState | None = None  # from another engine, until it is in the cache
 
     @property
     def pending(self) -> int:
@@ -151,12 +155,13 @@ class Scheduler:
     def commit(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
         sequence.computed = chunk.stop
-        if chunk.is_last and not sequence.is_answering:
+        ends_prompt = chunk.is_last and not sequence.is_answering
+        if ends_prompt:
             sequence.is_answering = self._may_admit = True
         if self.capacity.recurrent:
             if chunk.stop in sequence.resume_points:
                 self._remember(sequence)
-        elif chunk.is_last and chunk.stop - chunk.start > 1:
+        elif ends_prompt or (chunk.is_last and chunk.stop - chunk.start > 1):
             self._remember(sequence)
 
     def begin_draft(self, sequence: SequenceState, rows: int) -> int:
@@ -205,12 +210,22 @@ class Scheduler:
         return len(sequence.row_ids) > self.capacity.step_rows, sequence.has_images
 
     def _start(self, sequence: SequenceState) -> bool:
+        if sequence.received:
+            return self._start_received(sequence, sequence.received)
         reusable = np.array(sequence.row_ids[:-1], np.int64)  # the last row must give logits
         prefix, rows = self.prefixes.match(reusable)
         if self._start_from(sequence, prefix, rows):
             return True
         # A prefix's last page is copied and not shared, which may be one page too many.
         return not self.running and self._start_from(sequence, None, 0)
+
+    def _start_received(self, sequence: SequenceState, state: SavedState) -> bool:
+        if not self._start_from(sequence, None, 0):
+            return False
+        self._storage.restore(state, sequence.pages, sequence.slot)
+        sequence.computed, sequence.received = state.rows, None
+        self._remember(sequence)
+        return True
 
     def _start_from(self, sequence: SequenceState, prefix: Prefix | None, rows: int) -> bool:
         whole = rows // self.capacity.page_rows

@@ -1,6 +1,6 @@
 """Builds a prepared prompt from a conversation. Safe to call from several threads."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from vlmc.artifact.manifest import TEMPLATE_FILE, TOKENIZER_FILE
 from vlmc.artifact.reader import Artifact
-from vlmc.errors import VlmcError
+from vlmc.errors import ContextError, VlmcError
 from vlmc.images.decode import ImageFile, read_image
 from vlmc.images.documents import Page
 from vlmc.images.prepare import (
@@ -20,6 +20,7 @@ from vlmc.images.prepare import (
 )
 from vlmc.limits import Limits
 from vlmc.memory import Share
+from vlmc.prompt.fitting import fit_to_template
 from vlmc.prompt.messages import Conversation, ImagePart, Url
 from vlmc.prompt.pages import url_content, with_pages
 from vlmc.prompt.prepared import ImageSpan, PreparedPrompt, rotary_positions
@@ -27,7 +28,8 @@ from vlmc.prompt.quoting import MARK, Quoter
 from vlmc.prompt.template import ChatTemplate
 from vlmc.prompt.tokenizer import Tokenizer
 
-THOUGHT_END = "</think>"
+_CONTINUE = f"{MARK}0{MARK} "  # its space shows whether the template trims a message
+_ANY_BUDGET = 1 << 30
 # No token is this long, so longer text cannot fit and is refused before it is tokenised.
 _MOST_CHARACTERS_A_TOKEN = 128
 _DROPPED_CHARACTERS = 1 << 20  # allowed beyond that, since a template may drop earlier thoughts
@@ -58,6 +60,7 @@ class ChatDraft:
     ids: list[int]
     after_turn: int | None  # the tokens at the end that the next turn's prompt will not have
     opens_thought: bool
+    is_continued: bool
     image_count: int
     images: list[PreparedImage] = field(default_factory=list)
 
@@ -82,17 +85,13 @@ class PromptBuilder:
         draft = self.draft(conversation, think, tools)
         for part in conversation.images:
             file = self.read_image(part, max_image_tokens, draft.image_count == 1)
-            self.add_image(draft, file, part.low_detail, max_image_tokens)
+            self.add_image(draft, file, part.detail, max_image_tokens)
         return self.finish(draft)
 
     def check_options(self, max_image_tokens: int | None, think: bool) -> None:
         plan_image(self._manifest.vision.recipe, (1, 1), max_image_tokens)
         if think and not self.template.can_think:
             raise VlmcError("this model's template has no thinking mode")
-
-    @property
-    def thought_end(self) -> int:
-        return self.tokenizer.encode(THOUGHT_END)[-1]
 
     def answer(self, text: str) -> Answer:
         self._require_length(len(text))
@@ -128,15 +127,17 @@ class PromptBuilder:
         ids = self._encode(_checked(text))
         if self._manifest.vision.token in ids:
             raise VlmcError(f"the prompt has {self.tokenizer.placeholder} but no image")
-        return self._expand(ids, [])
+        return replace(self._expand(ids, []), is_continued=True)
 
     def draft(
-        self, conversation: Conversation, think: bool, tools: Sequence[Mapping[str, Any]]
+        self,
+        conversation: Conversation,
+        think: bool,
+        tools: Sequence[Mapping[str, Any]],
+        continues: bool = False,
     ) -> ChatDraft:
+        """With `continues`, the answer goes on with the last message."""
         self.check_options(None, think)
-        uses_tools = tools or any("tool_calls" in message for message in conversation.messages)
-        if uses_tools and not self.template.takes_tools:
-            raise VlmcError("this model's template does not take tools")
         self._require_room(len(conversation.messages))  # each takes a token or more
         texts = list(_strings([conversation.messages, list(tools)]))
         self._require_length(sum(map(len, texts)) - _DROPPED_CHARACTERS)
@@ -144,28 +145,36 @@ class PromptBuilder:
             self._quoter.quoted_length(_checked("".join(texts))) - _DROPPED_CHARACTERS
         )
 
-        messages = [self._quote(message) for message in conversation.messages]
+        fitted, tools = fit_to_template(self.template, conversation.messages, tools)
+        messages = [self._quote(message) for message in fitted]
         quoted_tools = self._quoter.quote(tools) or None
-        variables = {"messages": messages, "tools": quoted_tools, "enable_thinking": think}
-        text = self.template.render(**variables, add_generation_prompt=True)
+        variables = {"tools": quoted_tools, "enable_thinking": think}
+        render = partial(self.template.render, **variables, add_generation_prompt=False)
+        if continues:
+            text = _left_open(render, messages)
+        else:
+            text = render(messages=messages, add_generation_prompt=True)
         ids = self._encode(text)
         _require_all_text(messages, text)
         if ids.count(self._manifest.vision.token) != len(conversation.images):
             raise VlmcError("this model's template has no place for an image in such a message")
         after_turn = None
-        if self._manifest.language.is_recurrent:
-            history = self._encode(self.template.render(**variables, add_generation_prompt=False))
+        if self._manifest.language.is_recurrent and not continues:
+            history = self._encode(render(messages=messages))
             if ids[: len(history)] == history:
                 after_turn = len(ids) - len(history)
         opens_thought = text.rstrip().endswith("<think>")
-        return ChatDraft(ids, after_turn, opens_thought, len(conversation.images))
+        return ChatDraft(ids, after_turn, opens_thought, continues, len(conversation.images))
 
     def read_image(
         self, part: ImagePart, budget: int | None = None, alone: bool = True
     ) -> ImageFile:
         """A PDF's page is drawn here, at the size that the model will use."""
         source, recipe = part.source, self._manifest.vision.recipe
+        if isinstance(source, ImageFile):
+            return source
         if isinstance(source, Page):
+            budget = self._budget(part.detail, budget)
             sizer = partial(page_size, recipe, budget, alone, self.limits)
             return source.document.read(source.number, sizer)
         if isinstance(source, Url):
@@ -173,11 +182,9 @@ class PromptBuilder:
         return read_image(source, part.name, self.limits)
 
     def add_image(
-        self, draft: ChatDraft, file: ImageFile, low_detail: bool, budget: int | None
+        self, draft: ChatDraft, file: ImageFile, detail: str | None, budget: int | None
     ) -> None:
-        recipe = self._manifest.vision.recipe
-        if low_detail:
-            budget = min(low_detail_budget(recipe), budget or self.context)
+        recipe, budget = self._manifest.vision.recipe, self._budget(detail, budget)
         with self._memory.wait_for(file.decoding_bytes):
             draft.images.append(prepare_image(recipe, file, budget, draft.image_count == 1))
         self._require_room(len(draft.ids) + sum(image.plan.tokens - 1 for image in draft.images))
@@ -185,8 +192,18 @@ class PromptBuilder:
     def finish(self, draft: ChatDraft) -> PreparedPrompt:
         prompt = self._expand(draft.ids, draft.images)
         turn_end = 0 if draft.after_turn is None else len(prompt.tokens) - draft.after_turn
-        lead = self._answer_frame.lead
-        return replace(prompt, turn_end=turn_end, opens_thought=draft.opens_thought, lead=lead)
+        return replace(
+            prompt,
+            turn_end=turn_end,
+            opens_thought=draft.opens_thought,
+            lead="" if draft.is_continued else self._answer_frame.lead,
+            is_continued=draft.is_continued,
+        )
+
+    def _budget(self, detail: str | None, budget: int | None) -> int | None:
+        if detail == "low":
+            return min(low_detail_budget(self._manifest.vision.recipe), budget or self.context)
+        return budget or (_ANY_BUDGET if detail == "original" else None)
 
     def _quote(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """What the user wrote, and not the roles and types that the template goes by."""
@@ -207,7 +224,9 @@ class PromptBuilder:
 
     def _require_length(self, characters: int) -> None:
         if characters > _MOST_CHARACTERS_A_TOKEN * self.context:
-            raise VlmcError(f"the prompt is far too long for the context of {self.context} tokens")
+            raise ContextError(
+                f"the prompt is far too long for the context of {self.context} tokens"
+            )
 
     def _require_room_piecewise(self, text: str) -> None:
         """Stops at the first piece that cannot fit, so a refusal costs no more than a context."""
@@ -220,12 +239,12 @@ class PromptBuilder:
     def _expand(self, ids: list[int], images: list[PreparedImage]) -> PreparedPrompt:
         placeholder, language = self._manifest.vision.token, self._manifest.language
         tokens: list[int] = []
-        spans, remaining = [], iter(images)
+        spans, expansions, remaining = [], [], iter(images)
         for token in ids:
             if token != placeholder:
                 tokens.append(token)
                 continue
-            image = next(remaining)
+            image, first = next(remaining), len(tokens)
             markup = self.tokenizer.encode(image.plan.markup(self.tokenizer.placeholder))
             share, offset = image.plan.tokens // markup.count(placeholder), 0
             for mark in markup:
@@ -235,17 +254,18 @@ class PromptBuilder:
                     tokens += [mark] * share
                 else:
                     tokens.append(mark)
+            expansions.append(range(first, len(tokens)))
         if not tokens:
             raise VlmcError("the prompt is empty")
         self._require_room(len(tokens))
         if max(tokens) >= language.vocabulary:
             raise VlmcError(f"the prompt has token {max(tokens)}, for which the model has no row")
         positions, delta = rotary_positions(len(tokens), spans, language.positions == "multimodal")
-        return PreparedPrompt(tokens, spans, positions, delta, logical_length=len(ids))
+        return PreparedPrompt(tokens, spans, positions, delta, len(ids), expansions=expansions)
 
     def _require_room(self, rows: int) -> None:
         if rows >= self.context:
-            raise VlmcError(
+            raise ContextError(
                 f"the prompt needs at least {rows} tokens, images included, which leaves no room "
                 f"in the context of {self.context}"
             )
@@ -257,6 +277,20 @@ def _checked(text: str) -> str:
     except UnicodeEncodeError:
         raise VlmcError("the text is not valid Unicode: it holds a lone surrogate") from None
     return text
+
+
+def _left_open(render: Callable[..., str], messages: list[dict[str, Any]]) -> str:
+    """The conversation up to the end of its last text, as transformers cuts it."""
+    *earlier, last = messages
+    parts = last["content"]
+    if last["role"] != "assistant" or "tool_calls" in last or "text" not in parts[-1]:
+        raise VlmcError("only an assistant's message that ends in text can be continued")
+    ending = parts[-1] | {"text": parts[-1]["text"] + _CONTINUE}
+    whole = render(messages=[*earlier, last | {"content": [*parts[:-1], ending]}])
+    text, found, after = whole.rpartition(_CONTINUE.strip())
+    if not found:
+        raise VlmcError("this model's template has no place for the message to be continued")
+    return text if after.startswith(" ") else text.rstrip()
 
 
 def _require_all_text(messages: Sequence[Mapping[str, Any]], rendered: str) -> None:

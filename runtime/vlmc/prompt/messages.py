@@ -12,13 +12,13 @@ from PIL import Image
 from vlmc.bounded_json import JsonReader
 from vlmc.errors import VlmcError
 from vlmc.images.data_url import is_data_url
-from vlmc.images.decode import ImageSource
+from vlmc.images.decode import ImageFile, ImageSource
 from vlmc.images.documents import Page, Pages, parse_pages
 from vlmc.limits import Limits
 
 Message = Mapping[str, Any]
 _ROLES = {"system", "developer", "user", "assistant", "tool"}
-_DETAILS = (None, "auto", "low", "high")
+_DETAILS = (None, "auto", "low", "high", "original")
 _LOCAL = (str, os.PathLike, bytes, Image.Image, np.ndarray, Page)
 _LONGEST_NAME = 1024
 
@@ -30,9 +30,9 @@ class Url:
 
 @dataclass(frozen=True)
 class ImagePart:
-    source: ImageSource | Url | Page
+    source: ImageSource | Url | Page | ImageFile
     name: str  # for errors and notices
-    low_detail: bool = False
+    detail: str | None = None
     pages: Pages | None = None  # if it is a document, which stands for an image of each
 
 
@@ -66,15 +66,17 @@ def read_messages(
         read: dict[str, Any] = {"role": "system" if role == "developer" else role, "content": parts}
         if message.get("tool_calls"):
             read["tool_calls"] = _read_tool_calls(message["tool_calls"], where, arguments)
-        if isinstance(reasoning := message.get("reasoning_content"), str):
+            if parts == [{"type": "text", "text": ""}]:
+                read["content"] = []  # or a template writes a line break for it
+        if isinstance(reasoning := message.get("reasoning_content", message.get("reasoning")), str):
             read["reasoning_content"] = reasoning
         conversation.messages.append(read)
     if (count := len(conversation.images)) > limits.images:
         raise VlmcError(f"the request has {count} images; the limit is {limits.images}")
-    return Conversation(list(_join_system_messages(conversation.messages)), conversation.images)
+    return Conversation(list(join_system_messages(conversation.messages)), conversation.images)
 
 
-def _join_system_messages(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+def join_system_messages(messages: list[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     """Many templates read one system message only, and only its first part."""
     for role, adjacent in groupby(messages, lambda message: message["role"]):
         if role != "system":
@@ -122,7 +124,7 @@ def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImageP
         detail = url.get("detail", detail)
         url = url.get("url")
     if detail not in _DETAILS:
-        raise VlmcError(f"{name} has an unknown detail; use auto, low or high")
+        raise VlmcError(f"{name} has an unknown detail; use auto, low, high or original")
     source = Url(url) if isinstance(url, str) else part.get("image", part.get("path"))
     if not isinstance(source, Url) and not (allow_files and isinstance(source, _LOCAL)):
         wanted = "an image (a path, bytes, a PIL image or an array) or " if allow_files else ""
@@ -133,7 +135,7 @@ def _read_image(part: Mapping[str, Any], name: str, allow_files: bool) -> ImageP
         name = os.fspath(source)
     if (pages := part.get("pages")) is not None:
         parse_pages(pages)
-    return ImagePart(source, str(part.get("name") or name)[:_LONGEST_NAME], detail == "low", pages)
+    return ImagePart(source, str(part.get("name") or name)[:_LONGEST_NAME], detail, pages)
 
 
 def _read_file(part: Mapping[str, Any], name: str, allow_files: bool) -> ImagePart:

@@ -29,6 +29,9 @@ class PreparedPrompt:
     turn_end: int = 0  # the rows that the next turn's prompt will also start with
     opens_thought: bool = False  # the answer starts inside a thinking block
     lead: str = ""  # what the template puts before an answer, and is no part of it
+    is_continued: bool = False  # the answer goes on with the prompt's own text
+    is_shared: bool = False  # by several answers
+    expansions: Sequence[range] = ()  # the rows that each image's one placeholder became
 
     @property
     def images(self) -> list[PreparedImage]:
@@ -45,7 +48,14 @@ class PreparedPrompt:
     def resume_points(self) -> list[int]:
         """Where a later prompt is likely to part from this one."""
         ends = (s.stop for s in self.spans if s.offset + s.stop - s.start == s.image.plan.tokens)
-        return sorted({*ends, self.turn_end} - {0})
+        # Each answer computes the last row again, for its logits.
+        shared = len(self.tokens) - 1 if self.is_shared else 0
+        return sorted({*ends, self.turn_end, shared} - {0})
+
+    def logical_count(self, rows: int) -> int:
+        """The first rows in the unit of `logical_length`. An image counts once it is whole."""
+        within = sum(len(range(image.start, min(image.stop, rows))) for image in self.expansions)
+        return rows - within + sum(image.stop <= rows for image in self.expansions)
 
     def positions_of(self, start: int, stop: int) -> Ints:
         if stop <= len(self.tokens):

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from datetime import datetime
+from functools import cached_property
 from typing import Any, NoReturn
 
 from jinja2 import TemplateError, ext, meta, nodes
@@ -10,6 +11,9 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlmc.errors import QuotingError, VlmcError, first_line
+
+THOUGHT_END = "</think>"
+CALL_START, CALL_END = "<tool_call>", "</tool_call>"
 
 
 class _GenerationTag(ext.Extension):
@@ -56,6 +60,20 @@ class ChatTemplate:
     @property
     def takes_tools(self) -> bool:
         return "tools" in self.variables
+
+    @property
+    def calls_in_tags(self) -> bool:
+        """As Qwen3.5 does. Others write a call as JSON."""
+        return any("<function=" in text for text in self.literals)
+
+    @cached_property
+    def takes_later_system_messages(self) -> bool:
+        turns = ("user", "?"), ("system", "Later."), ("user", "?")
+        messages = [{"role": r, "content": [{"type": "text", "text": text}]} for r, text in turns]
+        try:
+            return "Later." in self.render(messages=messages)
+        except VlmcError:
+            return False
 
     def render(self, **variables: object) -> str:
         try:

@@ -1,5 +1,8 @@
 """The model's tokens as bytes, for grammars and log-probabilities."""
 
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from functools import cached_property
 
 import llguidance
@@ -9,9 +12,21 @@ from vlmc.artifact.manifest import TOKENIZER_FILE
 from vlmc.artifact.reader import Artifact
 
 
+@dataclass(frozen=True)
+class Marker:
+    """A text that divides an answer, such as </think>."""
+
+    text: bytes
+    tokens: list[int]  # its usual spelling
+    # After each of its openings, the tokens that would complete it and run on past its end.
+    overshooting: Mapping[bytes, list[int]]
+    token_bytes: Callable[[int], bytes]
+
+
 class Vocabulary:
     def __init__(self, artifact: Artifact) -> None:
         self._artifact = artifact
+        self._markers: dict[str, Marker] = {}
 
     @cached_property
     def table(self) -> llguidance.LLTokenizer:
@@ -28,3 +43,23 @@ class Vocabulary:
 
     def token_bytes(self, token: int) -> bytes:
         return self.table.decode_bytes([token])
+
+    def spelling(self, text: str) -> list[int]:
+        return self.table.tokenize_str(text, parse_special=True)
+
+    def marker(self, text: str) -> Marker:
+        if text not in self._markers:
+            raw = text.encode()
+            overshooting = self._overshooting(raw)
+            self._markers[text] = Marker(raw, self.spelling(text), overshooting, self.token_bytes)
+        return self._markers[text]
+
+    def _overshooting(self, marker: bytes) -> dict[bytes, list[int]]:
+        found = defaultdict(list)
+        for token in range(self._artifact.manifest.language.vocabulary):
+            shortened = self.token_bytes(token)[:-1]
+            if marker[-1] in shortened:
+                for cut in range(len(marker)):
+                    if shortened.startswith(marker[cut:]):
+                        found[marker[:cut]].append(token)
+        return dict(found)

@@ -1,0 +1,110 @@
+"""Writes a tool call's grammar in Lark, as JSON or in Qwen3.5's tags."""
+
+import json
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from vlmc.engine.schemas import Schema, alternatives, listed_values
+from vlmc.errors import VlmcError
+
+# Free whitespace lets a small model fill its whole answer with it.
+_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_ANNOTATIONS = {"title", "description", "default", "examples", "$schema", "$comment", "deprecated"}
+_DEFINITIONS = ("$defs", "definitions")
+_PLAIN_OBJECT = {"type", "properties", "required", "additionalProperties", *_DEFINITIONS}
+_VALUE_END = "</parameter>"
+_PYTHON_SPELLINGS = {"boolean": ("True", "False"), "null": ("None",)}  # as the template has them
+_MOST_REPEATED_BYTES = 1 << 18  # each parameter's schema needs its own copy of the definitions
+# What the rules for tags refer to.
+TAG_RULES = [
+    f'free[lazy]: /(?s:.*)/ "{_VALUE_END}"',
+    r'any_parameter: /<parameter=[^<>\n]+>\n/ free "\n"',
+]
+
+
+class Signature(NamedTuple):
+    name: str
+    parameters: Schema | None  # None allows any arguments
+
+
+def json_rule(schema: Schema) -> str:
+    try:
+        return "%json " + json.dumps({**schema, "x-guidance": _SPACING})
+    except (TypeError, ValueError) as error:
+        raise VlmcError(f"the schema is not JSON: {error}") from None
+
+
+def as_json(rule: str, function: Signature) -> list[str]:
+    """{"name": ..., "arguments": ...}. The schema stays a root, so its references resolve."""
+    opening = literal(f'{{"name": {literal(function.name)}, "arguments": ')
+    arguments = json_rule({"type": "object", **(function.parameters or {})})
+    return [f'{rule}: {opening} {rule}_arguments "}}"', f"{rule}_arguments: {arguments}"]
+
+
+def as_tags(rule: str, function: Signature) -> list[str] | None:
+    """None if tags cannot hold the arguments to their schema, since they quote no strings."""
+    opening, schema = literal(f"<function={function.name}>\n"), function.parameters
+    if schema is None:
+        return [f'{rule}: {opening} any_parameter* "</function>"']
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not _is_plain_object(schema) or ">" in function.name + "".join(properties):
+        return None
+    steps, rules = [], []
+    for number, (name, value) in enumerate(properties.items()):
+        parameter = f"{rule}_{number}"
+        spellings = list(_spellings(value, schema))
+        if None in spellings or not spellings:
+            return None
+        members = [f"{parameter}_{index}" for index in range(len(spellings))]
+        rules += [f"{member}: {text}" for member, text in zip(members, spellings, strict=True)]
+        start = literal(f"<parameter={name}>\n")
+        rules.append(f'{parameter}: {start} ({" | ".join(members)}) "\\n"')
+        steps.append(parameter if name in required else f"{parameter}?")
+    return [f'{rule}: {opening} {" ".join(steps)} "</function>"', *rules]
+
+
+def literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
+
+
+def _is_plain_object(schema: Schema) -> bool:
+    properties, required = schema.get("properties", {}), schema.get("required", [])
+    if not isinstance(properties, dict) or not isinstance(required, list):
+        return False
+    text = json.dumps(schema)
+    references = text.count('"$ref"')
+    to_definitions = sum(text.count(f'"$ref": "#/{key}/') for key in _DEFINITIONS)
+    is_open = not properties and schema.get("additionalProperties") is not False
+    return (
+        schema.keys() <= _PLAIN_OBJECT | _ANNOTATIONS
+        and all(isinstance(name, str) and name in properties for name in required)
+        and not is_open
+        and references == to_definitions
+        and (not references or len(properties) * len(text) <= _MOST_REPEATED_BYTES)
+    )
+
+
+def _spellings(schema: object, root: Schema) -> Iterator[str | None]:
+    """The ways to write a value and its closing tag. None stands for one that has no rule."""
+
+    def closed(text: str) -> str | None:
+        return None if _VALUE_END in text else literal(f"{text}\n{_VALUE_END}")
+
+    options = alternatives(schema, root)
+    if any(_is_free_text(option) for option in options):
+        yield "free"
+        return
+    for option in options:
+        if (values := listed_values(option)) is not None:
+            yield from (closed(v if isinstance(v, str) else json.dumps(v)) for v in values)
+        elif option.get("type", "string") == "string":
+            yield None
+        else:
+            has_reference = '"$ref"' in json.dumps(option)
+            known = {key: root[key] for key in _DEFINITIONS if has_reference and key in root}
+            yield f"{json_rule({**option, **known})} {closed('')}"
+            yield from map(closed, _PYTHON_SPELLINGS.get(str(option["type"]), ()))
+
+
+def _is_free_text(option: Schema) -> bool:
+    return option.get("type", "string") == "string" and option.keys() <= {"type", *_ANNOTATIONS}

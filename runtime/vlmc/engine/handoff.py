@@ -1,0 +1,73 @@
+"""Passes a computed prompt from one engine to another, which then decodes."""
+
+import hashlib
+import time
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from vlmc.arrays import Floats
+from vlmc.backend.language import SavedState
+from vlmc.engine.engine import Engine
+from vlmc.engine.request import Event, Request
+from vlmc.engine.sampling import SamplingParams
+from vlmc.errors import EngineError
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc.results import Generation
+
+
+@dataclass(frozen=True)
+class Handoff:
+    """All rows but the last, which the receiver computes for the first token's logits."""
+
+    fingerprint: bytes
+    rope_delta: int
+    state: SavedState
+    reused: int
+    vision_s: float
+    prefill_s: float
+
+
+class PrefillRequest(Request):
+    """Answers nothing. Once it has ended, `handoff` is set."""
+
+    handoff: Handoff
+
+    def __init__(
+        self, engine: Engine, prompt: PreparedPrompt, listener: Callable[[Event], None]
+    ) -> None:
+        tokenizer = engine.prompts.tokenizer
+        super().__init__(prompt, SamplingParams(), tokenizer, listener, time.perf_counter())
+        self.sequence.row_ids.pop()
+        self._engine = engine
+
+    def advance(self, logits: Floats, stop_tokens: Collection[int], context: int) -> Generation:
+        sequence = self.sequence
+        self.handoff = Handoff(
+            fingerprint=_fingerprint(self._engine, self.prompt),
+            rope_delta=self.prompt.rope_delta,
+            state=self._engine.executor.save(sequence.computed, sequence.pages, sequence.slot),
+            reused=sequence.reused or 0,
+            vision_s=self.vision_s,
+            prefill_s=self.prefill_s,
+        )
+        self._arrivals.append(time.perf_counter())
+        return self._finish("length")
+
+
+def take_over(engine: Engine, request: Request, handoff: Handoff) -> None:
+    """Before the request is submitted. State without one of its images is never accepted."""
+    prompt = request.prompt
+    if (handoff.fingerprint, handoff.rope_delta) != (
+        _fingerprint(engine, prompt),
+        prompt.rope_delta,
+    ):
+        raise EngineError("the prefill came from another artifact or another prompt")
+    request.sequence.received, request.sequence.reused = handoff.state, handoff.reused
+    request.vision_s, request.prefill_s = handoff.vision_s, handoff.prefill_s
+
+
+def _fingerprint(engine: Engine, prompt: PreparedPrompt) -> bytes:
+    rows = np.array(prompt.row_ids(), np.int64).tobytes()
+    return hashlib.sha256(engine.manifest.identity.encode() + rows).digest()

@@ -1,0 +1,63 @@
+"""Rewrites what a model's template has no place for, in a form that it does take."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from vlmc.errors import VlmcError
+from vlmc.prompt.messages import join_system_messages
+from vlmc.prompt.template import ChatTemplate
+
+Messages = list[dict[str, Any]]
+Tools = Sequence[Mapping[str, Any]]
+
+_ASKING_FOR_A_CALL = "Answer with a call of one of these functions, as JSON:"
+
+
+def fit_to_template(
+    template: ChatTemplate, messages: Messages, tools: Tools
+) -> tuple[Messages, Tools]:
+    """Images keep their order."""
+    has_later_system = any(message["role"] == "system" for message in messages[1:])
+    if has_later_system and not template.takes_later_system_messages:
+        messages = _system_first(messages)
+    if template.takes_tools:
+        return messages, tools
+    return _tools_as_text(messages, tools), ()
+
+
+def _system_first(messages: Messages) -> Messages:
+    system = [message for message in messages if message["role"] == "system"]
+    if any(part["type"] == "image" for message in system for part in message["content"]):
+        raise VlmcError("this model's template has no place for an image in a system message")
+    others = [message for message in messages if message["role"] != "system"]
+    return list(join_system_messages([*system, *others]))
+
+
+def _tools_as_text(messages: Messages, tools: Tools) -> Messages:
+    """A call is an answer in JSON, its result is the user's reply, and the last reply asks."""
+    if not tools and not any("tool_calls" in message for message in messages):
+        return messages
+    fitted: Messages = []
+    for message in messages:
+        role = "user" if message["role"] == "tool" else message["role"]
+        calls = [_as_json(call) for call in message.get("tool_calls", ())]
+        if role == "user" and fitted and fitted[-1]["role"] == "user":
+            fitted[-1]["content"] += [_text("\n"), *message["content"]]
+        else:
+            fitted.append({"role": role, "content": [*message["content"], *map(_text, calls)]})
+    if tools:
+        request = "\n".join([_ASKING_FOR_A_CALL, *map(_as_json, tools)])
+        if fitted[-1]["role"] == "user":
+            fitted[-1]["content"].append(_text(f"\n\n{request}"))
+        else:
+            fitted.append({"role": "user", "content": [_text(request)]})
+    return fitted
+
+
+def _as_json(tool: Mapping[str, Any]) -> str:
+    return json.dumps(tool["function"], ensure_ascii=False)
+
+
+def _text(text: str) -> dict[str, str]:
+    return {"type": "text", "text": text}
