@@ -18,7 +18,6 @@ from support.commands import vlmc
 from support.llama_cpp import (
     NEEDS_CONVERTER,
     NEEDS_PROGRAMS,
-    SOURCE,
     conversion,
     convert,
     pair,
@@ -27,12 +26,12 @@ from support.llama_cpp import (
 )
 from support.pictures import picture, user
 from support.real_sizes import REAL_SIZES
+from support.real_vocabulary import with_real_vocabulary
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.prompt.messages import read_messages
 from vlmc.prompt.prepared import text_prompt
 from vlmc_sources.gguf.file import open_gguf
-from vlmc_sources.gguf.tokenizer import build_tokenizer
 from vlmc_verify import probe
 
 pytestmark = [pytest.mark.large, NEEDS_CONVERTER, NEEDS_PROGRAMS]
@@ -98,19 +97,6 @@ def test_smolvlm_as_q4_k_m(smolvlm, tmp_path):
         same += list(ours.argmax(1) == theirs.argmax(1))
     print(f"llama.cpp's top token at {np.mean(same):.1%} of {len(same)} positions")
     assert len(same) >= 500 and np.mean(same) >= 0.95
-
-
-def with_real_vocabulary(spec, folder):
-    """Qwen2's own tokens and merges, and the marks for images after them."""
-    marks = specs.numbered(151646, *specs.QWEN_MARKS)
-    changes = {key: marks[mark] for key, mark in zip(specs.QWEN_IDS, marks, strict=True)}
-    sizes = {"vocab_size": 151936, "eos_token_id": 151645}
-    changes |= {"text_config": sizes} if "text_config" in spec.config else sizes
-    write_checkpoint(folder, spec.changed(**changes))
-    tokenizer = build_tokenizer(open_gguf(SOURCE / "models" / "ggml-vocab-qwen2.gguf"))
-    tokenizer.add_special_tokens([*marks])
-    tokenizer.save(str(folder / "tokenizer.json"))
-    return folder
 
 
 # llama.cpp reads only templates that take strings, and only equal sizes of key and value heads.

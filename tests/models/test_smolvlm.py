@@ -13,7 +13,7 @@ from support.commands import vlmc as vlmc_command
 from support.manifests import decoder_bytes
 from support.pictures import user
 from support.recorded import RecordedReference, recorded_artifact
-from support.servers import serving
+from support.servers import asks, serving
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc_compiler.pipeline import compile_model
@@ -119,3 +119,16 @@ def test_json_object_gives_a_whole_object(zoo):
     with serving(zoo.artifact("real")) as server:
         answer = server.say(question, response_format={"type": "json_object"}, max_tokens=200)
     assert isinstance(json.loads(answer), dict)
+
+
+def test_a_demanded_call_needs_no_tools_in_the_template(zoo):
+    schema = {"properties": {"animal": {"enum": ["dog", "cat", "horse"]}}, "required": ["animal"]}
+    function = {"name": "label", "parameters": schema | {"additionalProperties": False}}
+    options = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+    question = asks(photo("chelsea.png").read_bytes(), "Which animal is this?")
+    with serving(zoo.artifact("real"), "--max-image-tokens", 64) as server:
+        [choice] = server.chat(messages=[question], max_tokens=40, **options).choices
+        [call] = choice.message.tool_calls
+        assert (call.function.name, call.function.arguments) == ("label", '{"animal": "cat"}')
+        result = {"role": "tool", "tool_call_id": call.id, "content": "Saved."}
+        assert server.say(messages=[question, choice.message, result])

@@ -4,8 +4,9 @@ import json
 
 import pytest
 
-from vlmc.server.openai.output_parser import OutputParser
-from vlmc.server.openai.requests import Function
+from vlmc.server.apis.call_parser import parse_call
+from vlmc.server.apis.chat_request import Function
+from vlmc.server.apis.output_parser import Call, OutputParser, Text, Thought
 
 PROPERTIES = {"city": {"type": "string"}, "zip": {"type": "string"}, "days": {"type": "integer"}}
 WEATHER = Function(name="weather", parameters={"properties": PROPERTIES})
@@ -50,7 +51,30 @@ def test_however_the_text_is_cut(settings, text, reasoning, content, calls):
         parser = OutputParser(**settings)
         deltas = [d for at in range(0, len(text), size) for d in parser.feed(text[at : at + size])]
         deltas += parser.finish()
-        assert "".join(delta.get("reasoning_content", "") for delta in deltas) == reasoning
-        assert "".join(delta.get("content", "") for delta in deltas) == content
-        found = [call["function"] for delta in deltas for call in delta.get("tool_calls", ())]
-        assert [json.loads(function["arguments"]) for function in found] == calls
+        assert "".join(d.text for d in deltas if isinstance(d, Thought)) == reasoning
+        assert "".join(d.text for d in deltas if isinstance(d, Text)) == content
+        assert [json.loads(d.arguments) for d in deltas if isinstance(d, Call)] == calls
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        ({"$ref": "#/$defs/floor"}, "1", "1"),
+        ({"allOf": [{"$ref": "#/$defs/floor"}]}, "3", "3"),
+        ({"anyOf": [{"$ref": "#/$defs/floor"}, {"type": "null"}]}, "None", None),
+        ({"oneOf": [{"const": "true"}, {"type": "integer"}]}, "true", "true"),
+        ({"oneOf": [{"const": "true"}, {"type": "integer"}]}, "7", 7),
+        ({"type": ["string", "null"]}, "1.50", "1.50"),
+        ({"$ref": "#/$defs/loop"}, "x", "x"),
+        ({"type": "number"}, "NaN", "NaN"),
+        ({"type": "array"}, "[1e999]", "[1e999]"),
+        ({"type": "array"}, '["</parameter>", "\\ud800"]', ["</parameter>", "\ud800"]),
+        ({"type": "boolean"}, "False", False),
+    ],
+)
+def test_a_tagged_argument_takes_its_schemas_type_and_is_valid_json(schema, text, value):
+    known = {"floor": {"type": "string", "enum": ["1", "2"]}, "loop": {"$ref": "#/$defs/loop"}}
+    body = f"<function=f>\n<parameter=p>\n{text}\n</parameter>\n</function>"
+    _, arguments = parse_call(body, {"f": {"properties": {"p": schema}, "$defs": known}})
+    parsed = json.loads(arguments.encode())["p"]
+    assert (parsed, type(parsed)) == (value, type(value))

@@ -1,4 +1,4 @@
-"""Two replicas on a local Ray cluster, on loopback."""
+"""Replicas on a local Ray cluster, on loopback."""
 
 import json
 import os
@@ -6,7 +6,9 @@ import signal
 import subprocess
 import sys
 import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from ipaddress import ip_address
 
 import openai
@@ -14,74 +16,110 @@ import psutil
 import pytest
 
 import vlmc
+from support.clusters import HEAD, health, own_core_claims
 from support.commands import refusal
-from support.pictures import picture, user
-from support.servers import asks, eventually, serving
-from vlmc.server.cluster.routing import Affinities, affinity_keys
+from support.pictures import encoded, picture, user
+from support.servers import ENDLESS, asks, eventually, serving
+from vlmc.cluster.affinity import Affinities, request_keys
 
 pytestmark = pytest.mark.slow
 
 IMAGES = [picture(200, 120, seed) for seed in range(4)]
 
 
-def health(server):
-    return json.loads(server.request("/health")[1])
-
-
-def test_routing_follows_conversations_and_images():
+def test_routing_follows_conversations_and_images_until_load_says_otherwise():
     affinities = Affinities()
 
-    def choose(*messages, loads=(0, 0)):
-        keys = affinity_keys(json.dumps({"messages": messages}).encode(), vlmc.Limits())
-        return affinities.choose(keys, {n: x for n, x in enumerate(loads) if x is not None})
+    def choose(*messages, **loads):
+        body = json.dumps({"messages": messages}).encode()
+        return affinities.choose(request_keys("/v1/chat/completions", body, vlmc.Limits()), loads)
 
     answer = {"role": "assistant", "content": "Yes."}
-    assert choose(asks(IMAGES[0], "What?"), loads=(0, 5)) == 0
-    assert choose(asks(IMAGES[1], "What?"), loads=(5, 0)) == 1
-    assert choose(asks("Why?", IMAGES[0]), loads=(5, 0)) == 0
-    assert choose(asks("Hello"), loads=(5, 0)) == 1
-    assert choose(asks("Hello"), answer, asks(IMAGES[2]), loads=(0, 5)) == 1
-    assert choose(asks("Hello"), answer, asks("More"), loads=(0, None)) == 0
+    assert choose(asks(IMAGES[0], "What?"), a=0, b=1) == "a"
+    assert choose(asks(IMAGES[1], "What?"), a=1, b=0) == "b"
+    assert choose(asks("Why?", IMAGES[0]), a=2, b=0) == "a"
+    assert choose(asks("Hello"), a=1, b=0) == "b"
+    assert choose(asks("Hello"), answer, asks(IMAGES[2]), a=0, b=2) == "b"
+    assert choose(asks("Hello"), answer, asks("More"), a=0) == "a"
+    loads = Counter(dict.fromkeys("abcdefgh", 0))
+    for _ in range(200):
+        loads[choose(asks("Hello"), **loads)] += 1
+    assert max(loads.values()) - min(loads.values()) <= 3
 
 
-def test_two_replicas_and_the_death_of_one(zoo):
-    artifact = zoo.artifact("qwen3_5")
-    model = vlmc.load(artifact)
-    expected = [model.generate([user(image, "What?")], max_tokens=16).text for image in IMAGES]
-    with serving(artifact, "--replicas", 2, "--api-key", "k", key="k") as server:
-        family = psutil.Process(server.process.pid).children(recursive=True)
+@contextmanager
+def replicated(artifact, *flags, **options):
+    """It must listen on loopback alone, and leave no process behind."""
+    with own_core_claims(), serving(artifact, *flags, **options) as server:
         try:
-            check_api(server, expected)
-            check_only_loopback([psutil.Process(server.process.pid), *family])
-            check_failover(server, expected, {process.pid for process in family})
-            family = psutil.Process(server.process.pid).children(recursive=True)
+            yield server
+            check_only_loopback([psutil.Process(server.process.pid), *family(server)])
         finally:
+            processes = family(server)
             server.process.send_signal(signal.SIGTERM)
             assert server.process.wait(60) == 0
-        eventually(lambda: not any(is_running(process) for process in family))
+        eventually(lambda: not any(map(is_running, processes)))
 
 
-def test_an_existing_cluster_is_used_and_left_as_it_was(zoo, monkeypatch):
-    monkeypatch.setenv("RAY_USAGE_STATS_ENABLED", "0")
-    monkeypatch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")  # loopback only
-    script = """if True:
-        import sys, ray
-        from vlmc.server.cluster.deploy import _connect
+def expected_answers(artifact):
+    model = vlmc.load(artifact)
+    return [model.generate([user(image, "What?")], max_tokens=16).text for image in IMAGES]
 
-        _connect(None, 2)
-        print(ray.get_runtime_context().gcs_address, flush=True)
-        sys.stdin.read()
-    """
+
+def test_two_replicas(zoo):
+    artifact = zoo.artifact("qwen3_5")
+    expected = expected_answers(artifact)
+    flags = "--replicas", 2, "--threads", 1, "--api-key", "k", "--max-queue", 2
+    with replicated(artifact, *flags, key="k") as server:
+        check_api(server, expected)
+        check_a_burst_is_spread(server)
+        cpus = [psutil.Process(r["pid"]).cpu_affinity() for r in health(server)["replicas"]]
+        if psutil.cpu_count(logical=False) > 1:
+            assert set(cpus[0]).isdisjoint(cpus[1])
+
+
+def test_a_prefill_pool_and_the_death_of_a_replica_of_each(zoo):
+    artifact = zoo.artifact("qwen3_5")
+    expected = expected_answers(artifact)
+    with replicated(artifact, "--replicas", 2, "--prefill-replicas", 1) as server:
+        replies = [server.chat(image, "What?") for image in IMAGES]
+        assert [reply.choices[0].message.content for reply in replies] == expected
+        assert all(reply.timings["vision_s"] > 0 for reply in replies)
+        assert len(server.chat(IMAGES[0], "Else?", n=3, max_tokens=1).choices) == 3
+        encoded_by = [server.metric(f'vlmc_images_encoded{{replica="{n}"}}') for n in (0, 1)]
+        assert (encoded_by, server.metric('vlmc_images_encoded{replica="prefill-0"}')) == (
+            [0, 0],
+            4,
+        )
+        decoded = sum(server.metric(f'vlmc_rows_computed{{replica="{n}"}}') for n in (0, 1))
+        assert decoded <= 4 * 17 + 3
+        with pytest.raises(openai.BadRequestError, match=r"content\[1\] is truncated"):
+            server.chat(IMAGES[0], encoded(IMAGES[1])[:90])
+        check_failover(server, expected)
+
+
+def test_an_existing_cluster_is_used_and_left_as_it_was(zoo):
     artifact, pipes = zoo.artifact("llava"), dict.fromkeys(("stdin", "stdout"), subprocess.PIPE)
-    expected = vlmc.load(artifact).generate([user(IMAGES[0], "What?")], max_tokens=16).text
-    with subprocess.Popen([sys.executable, "-c", script], text=True, **pipes) as cluster:
-        flags = "--ray-address", cluster.stdout.readline().strip(), "--threads", 1
+    expected = expected_answers(artifact)[0]
+    environment = os.environ | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}  # loopback only
+    with (
+        pytest.MonkeyPatch.context() as patch,
+        subprocess.Popen(
+            [sys.executable, "-c", HEAD, "2"], text=True, env=environment, **pipes
+        ) as head,
+    ):
+        patch.setenv("RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER", "0")
+        flags = "--ray-address", head.stdout.readline().strip(), "--threads", 1
         assert "need 3 CPUs" in refusal("serve", artifact, "--port", 0, "--replicas", 3, *flags)
-        for _ in range(2):  # the second start needs the CPUs that the first one held
-            with serving(artifact, "--replicas", 2, *flags) as server:
+        for pools in (["--replicas", 2], ["--replicas", 1, "--prefill-replicas", 1]):
+            with serving(artifact, *pools, *flags) as server:  # the second needs the first's CPUs
                 assert server.say(IMAGES[0], "What?") == expected
                 server.process.send_signal(signal.SIGTERM)
                 assert server.process.wait(60) == 0
+
+
+def family(server):
+    return psutil.Process(server.process.pid).children(recursive=True)
 
 
 def is_running(process):
@@ -102,18 +140,37 @@ def check_api(server, expected):
     with pytest.raises(openai.BadRequestError, match=r"content\[0\] is a PDF"):
         server.chat(b"%PDF-1.7")
     assert server.request("/v1/models")[0] == 401
+    assert json.loads(server.request("/v1/messages", {})[1])["type"] == "error"
     assert "<title>vlmc" in server.request("/")[1]
 
-    endless = {"name": "a", "schema": {"type": "string", "minLength": 100_000}}
-    shape = {"type": "json_schema", "json_schema": endless}
-    with server.chat("Go", max_tokens=2000, stream=True, response_format=shape) as chunks:
+    with server.chat("Go", max_tokens=2000, stream=True, **ENDLESS) as chunks:
         next(chunks)
     gone = 'vlmc_requests_total{{replica="{}",status="499"}}'
     eventually(lambda: server.metric(gone.format(0)) + server.metric(gone.format(1)) == 1)
     eventually(lambda: server.load() == (0, 0))
     log = "".join(server.log)
     assert log.count(" 200 ") >= 9 and log.count("completion_tokens=") == 9
-    assert log.count(" 499 ") == log.count(" 401 ") == log.count("is a PDF") == 1
+    assert log.count(" 499 ") == log.count("is a PDF") == 1 and log.count(" 401 ") == 2
+
+
+def check_a_burst_is_spread(server):
+    """Requests with one opening. None is refused unless both replicas have refused it."""
+
+    def counts(status):
+        name = 'vlmc_requests_total{{replica="{}",status="{}"}}'
+        return [server.metric(name.format(n, status)) for n in (0, 1)]
+
+    def ask(_):
+        try:
+            return server.chat("The same", max_tokens=300, **ENDLESS)
+        except openai.RateLimitError:
+            return None
+
+    before = counts(200)
+    with ThreadPoolExecutor(24) as pool:
+        refused = list(pool.map(ask, range(24))).count(None)
+    assert min(now - earlier for now, earlier in zip(counts(200), before, strict=True)) >= 2
+    assert min(counts(429)) >= refused
 
 
 def check_only_loopback(processes):
@@ -126,31 +183,38 @@ def check_only_loopback(processes):
         assert ip_address(end.ip.removeprefix("::ffff:")).is_loopback, end
 
 
-def check_failover(server, expected, our_processes):
-    victim, answered, done = health(server)["replicas"][0]["pid"], [], threading.Event()
-    assert victim in our_processes
+def check_failover(server, expected):
+    answered, done = [], threading.Event()
 
     def client(number):
-        for _ in range(5000):
+        while not done.wait(0.02):
             assert server.say(IMAGES[number], "What?") == expected[number]
             answered.append(number)
-            if done.wait(0.02):
-                return
+
+    def wait_for_every_client():
+        since = len(answered)
+        eventually(lambda: len(set(answered[since:])) == 4 or any(c.done() for c in clients))
 
     with ThreadPoolExecutor(4) as pool:
         clients = [pool.submit(client, number) for number in range(4)]
         try:
-            eventually(lambda: len(answered) > 20)
-            os.kill(victim, signal.SIGKILL)
+            wait_for_every_client()
+            victim = health(server)["replicas"][0]["pid"]
+            kill(server, victim)
             eventually(lambda: health(server)["status"] == "degraded")
-            since = len(answered)
-            eventually(lambda: len(set(answered[since:])) == 4 or any(c.done() for c in clients))
+            wait_for_every_client()
             eventually(lambda: health(server)["status"] == "ok")
+            assert health(server)["replicas"][0]["pid"] != victim
+            kill(server, health(server)["prefill_replicas"][0]["pid"])
+            eventually(lambda: health(server)["status"] != "ok")
+            eventually(lambda: health(server)["status"] == "ok")
+            wait_for_every_client()
         finally:
             done.set()
         for finished in clients:
             finished.result()
-    assert health(server)["replicas"][0]["pid"] != victim
-    for seed in (8, 9):
-        server.chat(picture(64, 64, seed))
-    assert server.metric('vlmc_images_encoded{replica="0"}') >= 1
+
+
+def kill(server, pid):
+    assert pid in [process.pid for process in family(server)]
+    os.kill(pid, signal.SIGKILL)

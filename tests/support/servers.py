@@ -17,7 +17,10 @@ from support.pictures import encoded
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.server.app import create_app
+from vlmc.server.handler import Service
 from vlmc.server.http import HttpServer
+from vlmc.server.metrics import Metrics
+from vlmc.server.prepare import RequestPreparer
 from vlmc.server.worker import EngineWorker
 
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -38,10 +41,11 @@ class Server:
     def say(self, *parts, **options):
         return self.chat(*parts, **options).choices[0].message.content
 
-    def request(self, path, body=None):
+    def request(self, path, body=None, headers=None, method=None):
         data = body if body is None or isinstance(body, bytes) else json.dumps(body).encode()
         try:
-            response = _DIRECT.open(self.url + path, data, timeout=120)
+            request = urllib.request.Request(self.url + path, data, headers or {}, method=method)
+            response = _DIRECT.open(request, timeout=120)
         except urllib.error.HTTPError as error:
             response = error
         with response:
@@ -93,17 +97,17 @@ def serving(artifact, *flags, key="none", command=VLMC):
 
 @contextmanager
 def serving_here(artifact, max_queue=64, **options):
-    opened = Artifact(artifact)
-    worker = EngineWorker(Engine(opened, **options), max_queue)
-    stall_seconds = worker.engine.limits.stall_seconds
-    running = HttpServer(create_app(opened, worker), stall_seconds, 5, lambda: False)
+    engine = Engine(Artifact(artifact), **options)
+    worker = EngineWorker({engine.manifest.name: engine}, max_queue)
+    app = create_app(Service(worker, Metrics(worker), RequestPreparer(worker)))
+    running = HttpServer(app, engine.limits.stall_seconds, 5, lambda: False)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         # A small buffer, so that a client that stops reading soon holds the server up.
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 14)
         thread = threading.Thread(target=running.run, args=[[listener]], daemon=True)
         thread.start()
         server = Server(f"http://127.0.0.1:{listener.getsockname()[1]}")
-        server.engine = worker.engine
+        server.engine = engine
         try:
             yield server
         finally:

@@ -1,26 +1,58 @@
 """The cores that this process may use, and keeping IREE's workers on them."""
 
+import fcntl
 import os
+import tempfile
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from math import ceil
 from pathlib import Path, PurePosixPath
+from typing import BinaryIO
 
 MOST_THREADS = 256  # IREE's limit
 _TASKS = Path("/proc/self/task")
 _START_SECONDS = 5
+_claims: list[BinaryIO] = []  # open for as long as the process lives
 
 
 def default_threads(root: Path = Path("/")) -> int:
     """One for each physical core that this process may use, within its CPU quota."""
     if not hasattr(os, "sched_getaffinity"):  # macOS
         return os.cpu_count() or 1
-    cores = {
-        _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list") or cpu
-        for cpu in os.sched_getaffinity(0)
-    }
-    return min(len(cores), MOST_THREADS, *map(ceil, _quotas(root)))
+    return min(len(_physical_cores(root)), MOST_THREADS, *map(ceil, _quotas(root)))
+
+
+def pin_to_unclaimed_cores(count: int) -> list[int] | None:
+    """Keeps this process on cores that no other replica of this host has, and gives their CPUs.
+
+    A claim is a locked file, so it ends with its process. With too few left, nothing is pinned.
+    """
+    if not hasattr(os, "sched_getaffinity"):  # macOS
+        return None
+    folder, cpus, claims = Path(tempfile.gettempdir()), [], []
+    for core, siblings in _physical_cores(Path("/")).items():
+        claim = (folder / f"vlmc-core-{os.getuid()}-{core}").open("ab")
+        with suppress(BlockingIOError):
+            fcntl.flock(claim, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            claims.append(claim)
+            cpus += siblings
+        if len(claims) == count:
+            _claims.extend(claims)
+            for task in _TASKS.iterdir():
+                with suppress(ProcessLookupError):
+                    os.sched_setaffinity(int(task.name), cpus)
+            return sorted(cpus)
+    return None
+
+
+def _physical_cores(root: Path) -> dict[str, list[int]]:
+    """Each core that this process may use, with its CPUs."""
+    cores: dict[str, list[int]] = {}
+    for cpu in sorted(os.sched_getaffinity(0)):
+        core = _read(root / f"sys/devices/system/cpu/cpu{cpu}/topology/thread_siblings_list")
+        cores.setdefault(core or str(cpu), []).append(cpu)
+    return cores
 
 
 def _quotas(root: Path) -> Iterator[float]:

@@ -14,8 +14,8 @@ from vlmc.jobs import Job
 from vlmc.prompt.messages import Message
 from vlmc.results import Generation
 
-_HELD_ROWS = 256  # that may wait for an earlier, longer answer
-_AHEAD = 4  # items that are prepared and wait for a place in the engine
+HELD_ROWS = 256  # that may wait for an earlier, longer answer
+AHEAD = 4  # items that are prepared and wait for a place in the engine
 
 
 @dataclass
@@ -27,13 +27,13 @@ class _Turn:
         if not isinstance(event, TextDelta):
             self.outcome = event
 
-    def row(self) -> dict[str, Any]:
-        head = {"input": self.item.input, "page": self.item.page, **self.item.copied}
-        if isinstance(self.outcome, Generation):
-            return head | {"error": None} | asdict(self.outcome)
-        assert self.outcome
-        nothing = dict.fromkeys(field.name for field in fields(Generation))
-        return head | {"error": first_line(self.outcome)} | nothing
+
+def row_of(item: Item, outcome: Generation | Exception) -> dict[str, Any]:
+    head = {"input": item.input, "page": item.page, **item.copied}
+    if isinstance(outcome, Generation):
+        return head | {"error": None} | asdict(outcome)
+    nothing = dict.fromkeys(field.name for field in fields(Generation))
+    return head | {"error": first_line(outcome)} | nothing
 
 
 def run_items(
@@ -55,7 +55,7 @@ def run_items(
     with ThreadPoolExecutor(max(1, engine.threads // 4), "prepare") as pool:
         while True:
             preparing = {future for future in preparing if not future.done()}
-            while len(preparing) + engine.queued < _AHEAD and len(turns) < _HELD_ROWS:
+            while len(preparing) + engine.queued < AHEAD and len(turns) < HELD_ROWS:
                 if (item := next(waiting, None)) is None:
                     break
                 turns.append(_Turn(item))
@@ -64,5 +64,5 @@ def run_items(
                 return
             if not engine.step():
                 wait(preparing, return_when="FIRST_COMPLETED")
-            while turns and turns[0].outcome is not None:
-                yield turns.popleft().row()
+            while turns and (outcome := turns[0].outcome) is not None:
+                yield row_of(turns.popleft().item, outcome)

@@ -1,25 +1,44 @@
 """`vlmc batch`: one job over folders, documents and lists of prompts."""
 
-import hashlib
 import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, TypedDict
 
 from typer import Option
 from typer.core import TyperCommand
 
-from vlmc.artifact.manifest import Manifest
+from vlmc.artifact.reader import Artifact
 from vlmc.artifact.store import open_model
 from vlmc.batch.inputs import Inputs, Item
 from vlmc.batch.journal import open_journal
 from vlmc.batch.runner import run_items
 from vlmc.cli import options
-from vlmc.cli.inputs import opening, read_prompt_option, read_schema, usual_prompt
+from vlmc.cli.inputs import (
+    opening,
+    place_for_replicas,
+    read_prompt_option,
+    read_schema,
+    usual_prompt,
+)
+from vlmc.engine.capacity import plan_capacity
 from vlmc.engine.engine import Engine
 from vlmc.errors import VlmcError
 from vlmc.images.documents import parse_pages
 from vlmc.jobs import Job, Options
+from vlmc.limits import Limits
 from vlmc.prompt.messages import Message, user_message
+
+_Run = Callable[[Iterable[Item], Callable[[Item], Sequence[Message]]], Iterator[dict[str, Any]]]
+
+
+class _Engines(TypedDict):
+    threads: int | None
+    context: int
+    limits: Limits
+    speculate: bool
 
 
 class BatchCommand(TyperCommand):
@@ -63,12 +82,16 @@ def batch_command(
     context: options.Context = None,
     limit: options.LimitSettings = None,
     speculate: options.Speculate = True,
+    replicas: options.Replicas = None,
+    ray_address: options.RayAddress = None,
     as_json: Annotated[bool, Option("--json", help="Rows are always JSON.", hidden=True)] = True,
 ) -> None:
     """Answer a prompt for each image or page, into a JSONL file."""
     from vlmc.progress import Progress
 
     limits, prompt = options.read_limits(limit), read_prompt_option(prompt)
+    if ray_address and not replicas:
+        raise VlmcError("--ray-address needs --replicas")
     if pages:
         parse_pages(pages)
     inputs = Inputs.find(paths, pages, limits)
@@ -88,32 +111,31 @@ def batch_command(
         schema=read_schema(schema),
         choices=choices or None,
     )
-    engine = Engine(
-        open_model(artifact, mmproj),
-        threads=threads,
-        context=context,
-        limits=limits,
-        speculate=speculate,
-        offline=True,
-    )
-    job, progress = Job(engine, chosen), Progress()
-    job.check()
+    opened, progress = open_model(artifact, mmproj), Progress()
+    context, _ = plan_capacity(opened.manifest.language, context, None)
+    engines = _Engines(threads=threads, context=context, limits=limits, speculate=speculate)
+    if replicas:
+        place = place_for_replicas(artifact, opened, ray_address)
+        running = _spread(opened, chosen, engines, place, replicas, ray_address)
+    else:
+        running = _here(opened, chosen, engines)
 
     def messages_for(item: Item) -> list[Message]:
         given = prompt if item.prompt is None else item.prompt
         text = usual_prompt(len(item.parts)) if given is None else given
         return [*opening(system), user_message(item.parts, text)]
 
-    settings = {"model": _identity(engine.manifest), "input": sorted(map(str, paths))}
-    others = {"prompt": prompt, "system": system, "pages": pages, "context": engine.context}
+    settings = {"model": opened.manifest.identity, "input": sorted(map(str, paths))}
+    others = {"prompt": prompt, "system": system, "pages": pages, "context": context}
     if inputs.skipped:
         progress.note(f"note: {inputs.skipped:,} files are neither images nor documents")
     with (
+        running as run,
         open_journal(output, settings | others | dict(chosen)) as journal,
         progress.count("rows", journal.rows, inputs.least_count()) as counter,
     ):
         items = inputs.items(journal.done, counter.expect_more)
-        for row in run_items(engine, job, items, messages_for):
+        for row in run(items, messages_for):
             journal.write(row)
             counter.advance()
     print(f"{output} has {journal.rows:,} rows", file=sys.stderr)
@@ -121,7 +143,28 @@ def batch_command(
         raise VlmcError(f"{journal.failed:,} of {journal.rows:,} rows failed; each says why")
 
 
-def _identity(manifest: Manifest) -> str:
-    """The same for the same weights and texts, whichever CPU they were compiled for."""
-    hashes = sorted(file.sha256 for name, file in manifest.files.items() if ".vmfb" not in name)
-    return hashlib.sha256("".join(hashes).encode()).hexdigest()
+@contextmanager
+def _here(artifact: Artifact, chosen: Options, engines: _Engines) -> Iterator[_Run]:
+    engine = Engine(artifact, **engines, offline=True)
+    job = Job(engine, chosen)
+    job.check()
+    yield partial(run_items, engine, job)
+
+
+@contextmanager
+def _spread(
+    artifact: Artifact,
+    chosen: Options,
+    engines: _Engines,
+    place: str,
+    replicas: int,
+    address: str | None,
+) -> Iterator[_Run]:
+    from vlmc.cluster.deploy import cluster_for
+    from vlmc.server.settings import Settings
+
+    settings = Settings({artifact.manifest.name: place}, **engines)
+    with cluster_for(settings, replicas, address) as cluster:
+        from vlmc.cluster.batch import SpreadBatch
+
+        yield SpreadBatch(cluster, replicas, artifact, engines["context"], chosen).run

@@ -6,6 +6,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from vlmc.artifact.reader import Artifact
+from vlmc.artifact.store import cache_folder
 from vlmc.errors import VlmcError, first_line
 from vlmc.images.decode import read_bounded
 from vlmc.limits import Limits
@@ -50,3 +52,12 @@ def read_schema(path: Path | None) -> dict[str, Any] | None:
     if path and not isinstance(schema, dict):
         raise VlmcError(f"{path} must hold a JSON schema, which is an object")
     return schema
+
+
+def place_for_replicas(given: str | None, artifact: Artifact, ray_address: str | None) -> str:
+    """What an engine on any host opens. Each host downloads an artifact from the hub for itself."""
+    if ray_address is None:
+        artifact.runnable_build()
+    elif given and not Path(given).exists() and not artifact.path.is_relative_to(cache_folder()):
+        return given
+    return str(artifact.path.absolute())

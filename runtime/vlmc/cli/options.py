@@ -62,6 +62,12 @@ LimitSettings = Annotated[
     list[str] | None,
     Option("--limit", metavar="NAME=N", help=f"Repeatable: {', '.join(Limits.model_fields)}."),
 ]
+Replicas = Annotated[
+    int | None, Option(min=1, help="Run this many engines on Ray Serve. Needs vlmc[ray].")
+]
+RayAddress = Annotated[
+    str | None, Option(help="An existing Ray cluster, such as auto. Default: a local one.")
+]
 Json = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 

@@ -1,22 +1,21 @@
-"""`vlmc serve`: the OpenAI-compatible server."""
+"""`vlmc serve`: a server for OpenAI's and Anthropic's clients."""
 
 import os
 import signal
 import socket
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from enum import StrEnum
 from ipaddress import ip_network
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Option
+from typer import Argument, Option
 
-from vlmc.artifact.store import cache_folder, open_model
-from vlmc.backend import cores
+from vlmc.artifact.store import open_model
 from vlmc.cli import options
+from vlmc.cli.inputs import place_for_replicas
 from vlmc.engine.capacity import plan_capacity
 from vlmc.errors import VlmcError
 
@@ -34,11 +33,18 @@ class LogLevel(StrEnum):
 
 
 def serve_command(
-    artifact: options.ModelName = None,
+    artifacts: Annotated[
+        list[str] | None,
+        Argument(
+            metavar="[MODEL]...",
+            help="Artifacts; or checkpoints' hub ids, folders or GGUF files, which are compiled "
+            "once. Default: the artifact in artifacts/.",
+        ),
+    ] = None,
     host: str = "127.0.0.1",
     port: Annotated[int, Option(min=0, max=65535, help="0 takes any free port.")] = 8000,
     api_key: Annotated[
-        str | None, Option(envvar="VLMC_API_KEY", help="Require this bearer token under /v1.")
+        str | None, Option(envvar="VLMC_API_KEY", help="Require this key under /v1.")
     ] = None,
     max_queue: Annotated[int, Option(min=1, help="Waiting requests before a 429.")] = 64,
     cache_tokens: Annotated[
@@ -51,12 +57,18 @@ def serve_command(
         list[str] | None,
         Option(metavar="CIDR", help="A private network to fetch from. Repeatable."),
     ] = None,
-    replicas: Annotated[
-        int | None, Option(min=1, help="Run this many engines on Ray Serve. Needs vlmc[ray].")
+    cors_origin: Annotated[
+        list[str] | None,
+        Option(metavar="ORIGIN", help="Allow pages of this origin; * is all. Repeatable."),
     ] = None,
-    ray_address: Annotated[
-        str | None, Option(help="An existing Ray cluster, such as auto. Default: a local one.")
+    count_image_tokens: Annotated[
+        bool, Option("--count-image-tokens", help="Count an image in full in usage.prompt_tokens.")
+    ] = False,
+    replicas: options.Replicas = None,
+    prefill_replicas: Annotated[
+        int | None, Option(min=1, help="Run the tower and the prefill in this many more engines.")
     ] = None,
+    ray_address: options.RayAddress = None,
     mmproj: options.Mmproj = None,
     threads: options.Threads = None,
     context: options.Context = None,
@@ -72,9 +84,10 @@ def serve_command(
         LogLevel, Option(help="info logs every request, warning refusals, and error failures.")
     ] = LogLevel.info,
 ) -> None:
-    """Serve an OpenAI-compatible API and a chat page."""
+    """Serve OpenAI's and Anthropic's APIs, and a chat page."""
     from vlmc.server.http import HttpServer
     from vlmc.server.log_output import logging_to_stderr
+    from vlmc.server.origins import guarding_origins, read_origin
     from vlmc.server.settings import Settings
 
     if api_key == "":
@@ -85,29 +98,32 @@ def serve_command(
         listed = [ip_network(network, strict=False) for network in allow_image_network or ()]
     except ValueError as error:
         raise VlmcError(f"--allow-image-network: {error}") from None
-    if ray_address and not replicas:
-        raise VlmcError("--ray-address needs --replicas")
+    origins, limits = [*map(read_origin, cors_origin or ())], options.read_limits(limit)
+    if (ray_address or prefill_replicas) and not replicas:
+        raise VlmcError("--ray-address and --prefill-replicas need --replicas")
     settings = Settings(
-        artifact=artifact,
-        mmproj=mmproj,
+        artifacts=_locate(artifacts or [None], mmproj, context, cache_tokens, ray_address),
         threads=threads,
         context=context,
         cache_tokens=cache_tokens,
-        limits=options.read_limits(limit),
+        limits=limits,
         speculate=speculate,
         max_queue=max_queue,
         image_networks=listed if allow_image_urls else None,
         max_image_tokens=max_image_tokens,
+        counts_image_tokens=count_image_tokens,
     )
     serving = (
-        _replicated(settings, api_key, replicas, ray_address)
+        _replicated(settings, api_key, replicas, prefill_replicas or 0, ray_address)
         if replicas
         else _single(settings, api_key)
     )
     with logging_to_stderr(log_level), _listen(host, port) as listener, serving as (app, is_dead):
         address = f"[{host}]" if ":" in host else host
         print(f"serving at http://{address}:{listener.getsockname()[1]}", file=sys.stderr)
-        server = HttpServer(app, settings.limits.stall_seconds, drain_seconds, is_dead)
+        server = HttpServer(
+            guarding_origins(app, origins), limits.stall_seconds, drain_seconds, is_dead
+        )
         # uvicorn raises the signal again once it has drained, and that is a clean end.
         signal.signal(signal.SIGTERM, lambda *_: setattr(server, "should_exit", True))
         status = 0
@@ -119,32 +135,44 @@ def serve_command(
     os._exit(1 if is_dead() else status)
 
 
+def _locate(
+    given: Sequence[str | None],
+    mmproj: Path | None,
+    context: int | None,
+    cache_tokens: int | None,
+    ray_address: str | None,
+) -> dict[str, str]:
+    """Bad artifacts and settings get their clear error here, and not inside Ray."""
+    from vlmc.server.models import name_models
+
+    if mmproj and len(given) > 1:
+        raise VlmcError("--mmproj is for one model; with several, give each as its folder")
+    opened = [open_model(name, mmproj) for name in given]
+    for artifact in opened:
+        plan_capacity(artifact.manifest.language, context, cache_tokens)
+    names = name_models(given, [artifact.manifest.name for artifact in opened])
+    places = (place_for_replicas(*pair, ray_address) for pair in zip(given, opened, strict=True))
+    return dict(zip(names, places, strict=True))
+
+
 @contextmanager
 def _single(settings: "Settings", api_key: str | None) -> Iterator[_Serving]:
-    app, worker = settings.start(api_key)
-    yield app, lambda: worker.is_dead
+    from vlmc.server.app import create_app
+
+    service = settings.start_service()
+    yield create_app(service, api_key), lambda: service.worker.is_dead
 
 
 @contextmanager
 def _replicated(
-    settings: "Settings", api_key: str | None, replicas: int, address: str | None
+    settings: "Settings", api_key: str | None, replicas: int, prefill: int, address: str | None
 ) -> Iterator[_Serving]:
-    from vlmc.server.cluster.deploy import deployed
+    from vlmc.cluster.deploy import cluster_for
 
-    # Bad artifacts and settings get their clear error here, and not inside Ray.
-    opened = open_model(settings.artifact, settings.mmproj)
-    plan_capacity(opened.manifest.language, settings.context, settings.cache_tokens)
-    if address is None:
-        opened.runnable_build()
-    # Each host of a cluster downloads an artifact from the hub for itself.
-    is_from_hub = settings.artifact and not Path(settings.artifact).exists()
-    if not is_from_hub or opened.path.is_relative_to(cache_folder()):
-        settings = replace(settings, artifact=str(opened.path.absolute()), mmproj=None)
-    threads = settings.threads or max(1, cores.default_threads() // replicas)
-    with deployed(replace(settings, threads=threads), replicas, address) as handles:
-        from vlmc.server.cluster.front import Front
+    with cluster_for(settings, replicas + prefill, address) as cluster:
+        from vlmc.cluster.front import Front
 
-        yield Front(handles, settings, api_key), lambda: False  # Ray replaces a dead replica
+        yield Front(cluster, replicas, prefill, api_key), lambda: False  # Ray replaces the dead
 
 
 def _listen(host: str, port: int) -> socket.socket:

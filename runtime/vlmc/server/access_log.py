@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from vlmc.results import Generation
-from vlmc.server.openai.errors import ApiError
+from vlmc.server.errors import ApiError
 
 DISCONNECTED = 499
 _KEY = "vlmc.log_line"

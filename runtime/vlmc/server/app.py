@@ -9,17 +9,11 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, JSONResponse, Response
 from starlette.routing import Route
 
-from vlmc.artifact.reader import Artifact
-from vlmc.images.prepare import low_detail_budget
-from vlmc.server.access_log import line_of
-from vlmc.server.connections import authorize
-from vlmc.server.fetch import Fetcher
-from vlmc.server.handler import RequestHandler
-from vlmc.server.metrics import Metrics
-from vlmc.server.openai.errors import ApiError
-from vlmc.server.openai.prepare import RequestPreparer
-from vlmc.server.openai.responses import Json
-from vlmc.server.worker import EngineWorker
+from vlmc.server.apis.table import APIS
+from vlmc.server.connections import authorize, refusal
+from vlmc.server.errors import ApiError
+from vlmc.server.handler import RequestHandler, Service
+from vlmc.server.models import model_card, require_model
 
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; "
@@ -27,43 +21,31 @@ _PAGE_POLICY = (
 )
 
 
-def create_app(
-    artifact: Artifact,
-    worker: EngineWorker,
-    api_key: str | None = None,
-    fetch: Fetcher | None = None,
-    max_image_tokens: int | None = None,
-) -> Starlette:
-    metrics = Metrics(worker)
-    preparer = RequestPreparer(worker.engine, fetch, max_image_tokens)
+def create_app(service: Service, api_key: str | None = None) -> Starlette:
+    worker, engines = service.worker, service.worker.engines
 
-    async def chat(request: Request) -> Response:
+    async def answer(request: Request) -> Response:
         authorize(request, api_key)
-        return RequestHandler(worker, metrics, preparer.chat)
-
-    async def complete(request: Request) -> Response:
-        authorize(request, api_key)
-        return RequestHandler(worker, metrics, preparer.completion)
+        return RequestHandler(service, APIS[request.scope["path"]])
 
     async def models(request: Request) -> Response:
         authorize(request, api_key)
-        return JSONResponse({"object": "list", "data": [_model_card(worker)]})
+        cards = [model_card(name, engine) for name, engine in engines.items()]
+        return JSONResponse({"object": "list", "data": cards})
 
     async def model(request: Request) -> Response:
         authorize(request, api_key)
-        if request.path_params["name"] != artifact.manifest.name:
-            raise ApiError(404, f"this server has only the model {artifact.manifest.name}")
-        return JSONResponse(_model_card(worker))
+        name = require_model(engines, request.path_params["name"])
+        return JSONResponse(model_card(name, engines[name]))
 
     async def health(_: Request) -> Response:
         return JSONResponse(worker.health(), 503 if worker.is_dead else 200)
 
     async def prometheus(_: Request) -> Response:
-        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+        return Response(generate_latest(service.metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
     routes = [
-        Route("/v1/chat/completions", chat, methods=["POST"]),
-        Route("/v1/completions", complete, methods=["POST"]),
+        *(Route(path, answer, methods=["POST"]) for path in APIS),
         Route("/v1/models", models),
         Route("/v1/models/{name:path}", model),
         Route("/health", health),
@@ -74,23 +56,6 @@ def create_app(
     return Starlette(routes=routes, exception_handlers=handlers)
 
 
-def _model_card(worker: EngineWorker) -> Json:
-    engine, template = worker.engine, worker.engine.prompts.template
-    return {
-        "id": engine.manifest.name,
-        "object": "model",
-        "owned_by": "vlmc",
-        "created": 0,
-        "context": engine.context,
-        "low_detail_image_tokens": low_detail_budget(engine.manifest.vision.recipe),
-        "capabilities": {
-            "vision": True,
-            "thinking": template.can_think,
-            "tools": template.takes_tools,
-        },
-    }
-
-
 async def _page(_: Request) -> Response:
     html = files(__package__).joinpath("page.html").read_text("utf-8")
     return HTMLResponse(html, headers={"Content-Security-Policy": _PAGE_POLICY})
@@ -98,7 +63,6 @@ async def _page(_: Request) -> Response:
 
 async def _refuse(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
-        error = ApiError(error.status_code, f"{request.method} {request.url.path} is not supported")
-    refusal = ApiError.of(error)
-    line_of(request.scope).fail(refusal)
-    return refusal.response()
+        path = request.scope["path"]
+        error = ApiError(error.status_code, f"{request.method} {path} is not supported")
+    return refusal(request.scope, error)

@@ -1,4 +1,4 @@
-"""A client's side of a request: its key, its body, and its going away."""
+"""A client's side of a request: its key, its body, its refusal and its going away."""
 
 import asyncio
 import secrets
@@ -8,19 +8,41 @@ from contextlib import contextmanager
 from typing import TypeVar
 
 from starlette.requests import ClientDisconnect, Request
+from starlette.responses import JSONResponse, Response
+from starlette.types import Message, Scope
 
 from vlmc.limits import Limits
 from vlmc.memory import Claim, Share, release_free_memory
-from vlmc.server.openai.errors import ApiError
+from vlmc.server.access_log import line_of
+from vlmc.server.apis.table import api_of
+from vlmc.server.errors import ApiError
 
 T = TypeVar("T")
+
+_HEADERS = {429: {"Retry-After": "1"}, 401: {"WWW-Authenticate": "Bearer"}}
 
 
 def authorize(request: Request, api_key: str | None) -> None:
     scheme, _, key = request.headers.get("authorization", "").partition(" ")
-    given = key.encode("latin-1") if scheme.lower() == "bearer" else b""
-    if api_key and not secrets.compare_digest(given, api_key.encode()):
+    given = [key if scheme.lower() == "bearer" else "", request.headers.get("x-api-key", "")]
+    wanted = (api_key or "").encode()
+    if wanted and not any(secrets.compare_digest(one.encode("latin-1"), wanted) for one in given):
         raise ApiError(401, "the API key is missing or wrong")
+
+
+def refusal(scope: Scope, error: Exception) -> Response:
+    """In the route's own spelling. It is logged too."""
+    failure = ApiError.of(error)
+    line_of(scope).fail(failure)
+    body = api_of(scope["path"]).error_body(failure)
+    return JSONResponse(body, failure.status, _HEADERS.get(failure.status))
+
+
+def failed_ending(scope: Scope, error: Exception) -> Message:
+    """A refusal, for a stream that has begun."""
+    failure, api = ApiError.of(error), api_of(scope["path"])
+    line_of(scope).fail(failure)
+    return {"type": "http.response.body", "body": api.frame(api.error_event(failure)) + api.ending}
 
 
 async def read_body(request: Request, limits: Limits, claim: Claim) -> bytearray:

@@ -11,8 +11,9 @@ import uvicorn
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
-from vlmc.server.access_log import AccessLog, line_of
-from vlmc.server.openai.errors import ApiError
+from vlmc.server.access_log import AccessLog
+from vlmc.server.connections import failed_ending, refusal
+from vlmc.server.errors import ApiError
 
 _TICK_SECONDS = 0.1
 _LAST_WORDS_SECONDS = 0.5  # for the requests that a drain cuts off to say so
@@ -73,11 +74,10 @@ class _EndingCleanly:
             await self.app(scope, receive, watch)
         except asyncio.CancelledError:
             error = ApiError(503, "the server is stopping")
-            line_of(scope).fail(error)
             if has_begun:
-                await send({"type": "http.response.body", "body": error.stream_ending()})
+                await send(failed_ending(scope, error))
             else:
-                await error.response()(scope, receive, send)
+                await refusal(scope, error)(scope, receive, send)
 
 
 class _Connection(H11Protocol):

@@ -1,7 +1,10 @@
 """The server's Prometheus metrics."""
 
+from collections.abc import Callable
+
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
+from vlmc.engine.engine import Engine
 from vlmc.results import Generation
 from vlmc.server.worker import EngineWorker
 
@@ -31,19 +34,29 @@ class Metrics:
         self._first_token = Histogram(
             "vlmc_ttft_seconds", "Time to the first token", buckets=_SECONDS, registry=registry
         )
-        engine, scheduler = worker.engine, worker.engine.scheduler
+
+        def total(read: Callable[[Engine], int]) -> Callable[[], int]:
+            return lambda: sum(map(read, worker.engines.values()))
+
         gauges = {
-            "active_sequences": ("Sequences in the batch", lambda: engine.active),
+            "active_sequences": ("Sequences in the batch", lambda: worker.active),
             "queue_depth": ("Requests that are not in the batch yet", lambda: worker.queue_depth),
-            "cache_pages": ("Pages of the cache", lambda: scheduler.pages.count),
-            "cache_pages_free": ("Pages that nothing holds", lambda: scheduler.pages.available),
+            "cache_pages": ("Pages of the cache", total(lambda e: e.scheduler.pages.count)),
+            "cache_pages_free": (
+                "Pages that nothing holds",
+                total(lambda e: e.scheduler.pages.available),
+            ),
             "memory_claimed_bytes": (
                 "What requests hold of the budget",
-                lambda: engine.memory.used,
+                lambda: worker.memory.used,
             ),
             "images_encoded": (
                 "Images that went through the tower",
-                lambda: engine.encoder.encoded,
+                total(lambda e: e.encoder.encoded),
+            ),
+            "rows_computed": (
+                "Rows that went through the decoder",
+                total(lambda e: e.rows_computed),
             ),
         }
         for name, (text, read) in gauges.items():

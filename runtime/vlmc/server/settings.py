@@ -2,50 +2,57 @@
 
 import gc
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from pathlib import Path
-
-from starlette.applications import Starlette
 
 from vlmc.artifact.store import open_model
 from vlmc.engine.engine import Engine
 from vlmc.limits import Limits
-from vlmc.server.app import create_app
+from vlmc.memory import MemoryBudget
 from vlmc.server.fetch import Fetcher, Network
+from vlmc.server.handler import Prefiller, Service
+from vlmc.server.metrics import Metrics
+from vlmc.server.prepare import RequestPreparer
 from vlmc.server.worker import EngineWorker
 
 
 @dataclass(frozen=True)
 class Settings:
-    artifact: str | None
+    artifacts: Mapping[str, str]  # by the names that requests use
     threads: int | None
     context: int | None
-    cache_tokens: int | None
     limits: Limits
     speculate: bool
-    max_queue: int
-    image_networks: Sequence[Network] | None  # None fetches no URLs at all
-    max_image_tokens: int | None  # for a request that names none
-    mmproj: Path | None = None
+    cache_tokens: int | None = None
+    max_queue: int = 64
+    image_networks: Sequence[Network] | None = None  # None fetches no URLs at all
+    max_image_tokens: int | None = None  # for a request that names none
+    counts_image_tokens: bool = False
 
-    def start(self, api_key: str | None = None) -> tuple[Starlette, EngineWorker]:
+    def start_worker(self, offline: bool = False) -> EngineWorker:
         # The engine and the event loop take the GIL back many times a step, and must not wait
         # the default 5 ms for it each time that a long prompt is being prepared.
         sys.setswitchinterval(0.0005)
-        artifact = open_model(self.artifact, self.mmproj)
-        engine = Engine(
-            artifact,
-            threads=self.threads,
-            context=self.context,
-            cache_tokens=self.cache_tokens,
-            limits=self.limits,
-            speculate=self.speculate,
-        )
-        for budget in filter(None, (self.max_image_tokens, self.limits.image_tokens)):
-            engine.prompts.check_options(budget, think=False)
-        worker, networks = EngineWorker(engine, self.max_queue), self.image_networks
+        memory, engines = MemoryBudget(self.limits.memory_bytes, len(self.artifacts)), {}
+        for name, artifact in self.artifacts.items():
+            engines[name] = engine = Engine(
+                open_model(artifact),
+                threads=self.threads,
+                context=self.context,
+                cache_tokens=self.cache_tokens,
+                limits=self.limits,
+                speculate=self.speculate,
+                offline=offline,
+                memory=memory,
+            )
+            for budget in filter(None, (self.max_image_tokens, self.limits.image_tokens)):
+                engine.prompts.check_options(budget, think=False)
+        return EngineWorker(engines, self.max_queue)
+
+    def start_service(self, prefiller: Prefiller | None = None) -> Service:
+        worker, networks = self.start_worker(), self.image_networks
         fetch = None if networks is None else Fetcher(self.limits, networks)
-        app = create_app(artifact, worker, api_key, fetch, self.max_image_tokens)
+        preparer = RequestPreparer(worker, fetch, self.max_image_tokens, self.counts_image_tokens)
+        service = Service(worker, Metrics(worker), preparer, prefiller)
         gc.freeze()  # a full collection stops every thread, for as long as it has objects to visit
-        return app, worker
+        return service

@@ -1,13 +1,14 @@
-"""Runs an engine on its own thread, behind a bounded queue."""
+"""Runs engines on one thread, so that they take turns at the cores, behind a bounded queue."""
 
 import logging
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
 from vlmc.engine.engine import Engine
 from vlmc.engine.request import Request
-from vlmc.server.openai.errors import ApiError
+from vlmc.engine.turns import Turns
+from vlmc.server.errors import ApiError
 
 _DEAD = "the engine has failed, and the server is stopping"
 
@@ -15,8 +16,11 @@ _DEAD = "the engine has failed, and the server is stopping"
 class EngineWorker:
     """Its methods belong to the event loop's thread."""
 
-    def __init__(self, engine: Engine, max_queue: int) -> None:
-        self.engine, self._max_queue = engine, max_queue
+    def __init__(self, engines: Mapping[str, Engine], max_queue: int) -> None:
+        """The engines share their limits and their memory budget."""
+        self.engines, self._max_queue = engines, max_queue
+        first = next(iter(engines.values()))
+        self.limits, self.memory = first.limits, first.memory
         self.is_dead = False
         self._admitted = 0
         self._stopping = False
@@ -25,13 +29,18 @@ class EngineWorker:
         self._thread.start()
 
     @property
+    def active(self) -> int:
+        return sum(engine.active for engine in self.engines.values())
+
+    @property
     def queue_depth(self) -> int:
-        return max(self._admitted - self.engine.active, self.engine.queued)
+        queued = sum(engine.queued for engine in self.engines.values())
+        return max(self._admitted - self.active, queued)
 
     def health(self) -> dict[str, object]:
         return {
             "status": "failed" if self.is_dead else "ok",
-            "active_sequences": self.engine.active,
+            "active_sequences": self.active,
             "queue_depth": self.queue_depth,
         }
 
@@ -49,8 +58,8 @@ class EngineWorker:
             self._admitted -= 1
 
     @contextmanager
-    def running(self, request: Request) -> Iterator[None]:
-        self.engine.submit(request)
+    def running(self, engine: Engine, request: Request) -> Iterator[None]:
+        engine.submit(request)
         self._work.set()
         if self.is_dead:
             raise ApiError(503, _DEAD)
@@ -65,12 +74,17 @@ class EngineWorker:
         self._thread.join()
 
     def _run(self) -> None:
+        turns = Turns()
         try:
             while not self._stopping:
                 self._work.clear()
-                if not self.engine.step() and not self._stopping:
+                if busy := [name for name, engine in self.engines.items() if engine.has_requests]:
+                    with turns.take(busy) as name:
+                        self.engines[name].step()
+                elif not self._stopping:
                     self._work.wait()
         except BaseException:
             logging.getLogger("vlmc").exception(_DEAD)
             self.is_dead = True
-            self.engine.fail_all(ApiError(503, _DEAD))
+            for engine in self.engines.values():
+                engine.fail_all(ApiError(503, _DEAD))

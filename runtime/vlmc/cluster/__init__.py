@@ -1,0 +1,1 @@
+"""Several engines, on one host or many, through Ray Serve."""

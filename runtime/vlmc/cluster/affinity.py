@@ -1,0 +1,68 @@
+"""Prefers the replica that already has a request's conversation or image, unless it is busy."""
+
+import hashlib
+from collections.abc import Mapping, Sequence
+
+from cachetools import LRUCache
+
+from vlmc.errors import VlmcError
+from vlmc.limits import Limits
+from vlmc.prompt.messages import Url, read_messages
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc.server.apis.chat_request import CompletionBody
+from vlmc.server.apis.fields import read_json
+from vlmc.server.apis.table import APIS
+from vlmc.server.errors import ApiError
+
+_REMEMBERED = 100_000
+_LOAD_GAP = 2  # the requests that a replica may have beyond the idlest one's, and be preferred
+_OPENING_ROWS = 256
+
+
+def request_keys(path: str, body: bytes, limits: Limits) -> list[bytes]:
+    """The conversation's opening, and then each image. A bad request has none."""
+    try:
+        request = APIS[path].translate(read_json(body, limits)).body
+        if isinstance(request, CompletionBody):
+            return [_digest(request.text[:1000])]
+        conversation = read_messages(request.messages, allow_files=False, limits=limits)
+    except (KeyError, ApiError, VlmcError):
+        return []
+    sources = (part.source for part in conversation.images)
+    images = [_digest(source.text) for source in sources if isinstance(source, Url)]
+    roles = [message["role"] for message in conversation.messages]
+    opening = conversation.messages[: roles.index("user") + 1 if "user" in roles else None]
+    shown = sum(part["type"] == "image" for message in opening for part in message["content"])
+    return [_digest(repr((opening, images[:shown]))), *images]
+
+
+def prompt_keys(prompt: PreparedPrompt) -> list[bytes]:
+    """Each image, which costs the most to compute again, and then the opening."""
+    return [
+        *(image.key for image in prompt.images),
+        _digest(repr(prompt.row_ids()[:_OPENING_ROWS])),
+    ]
+
+
+class Affinities:
+    def __init__(self) -> None:
+        self._homes = LRUCache[bytes, str](_REMEMBERED)
+        self._turn = 0
+
+    def choose(self, keys: Sequence[bytes], loads: Mapping[str, int]) -> str:
+        """`loads` has the requests in flight on each replica. Ties take turns."""
+        least = min(loads.values())
+        free = {replica for replica, load in loads.items() if load <= least + _LOAD_GAP}
+        chosen = next((self._homes[key] for key in keys if self._homes.get(key) in free), None)
+        if chosen is None:
+            idlest = [replica for replica, load in loads.items() if load == least]
+            if keys:  # a page or a bad request takes no turn
+                self._turn += 1
+            chosen = idlest[self._turn % len(idlest)]
+        for key in keys:
+            self._homes[key] = chosen
+        return chosen
+
+
+def _digest(text: str) -> bytes:
+    return hashlib.sha256(text.encode(errors="replace")).digest()[:16]

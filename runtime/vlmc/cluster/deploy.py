@@ -1,0 +1,89 @@
+"""Starts or joins a Ray cluster, and runs pools of replicas on it as one Serve application."""
+
+import logging
+import secrets
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from vlmc.backend import cores
+from vlmc.cluster import confinement
+from vlmc.errors import VlmcError, first_line
+from vlmc.extras import import_extra
+from vlmc.server.settings import Settings
+
+_REQUESTS_IN_FLIGHT = 10_000  # a replica's own queue is the bound, and it answers 429
+_QUIET = {"log_level": "ERROR", "enable_access_log": False}
+
+
+@dataclass(frozen=True)
+class Cluster:
+    """Creates one application, which ends with the block that made it."""
+
+    settings: Settings
+    name: str
+
+    def pool(self, replica: type, count: int, *arguments: object) -> Any:
+        """To be run, or given to another pool, whose replicas then get a handle to it."""
+        from ray import serve
+        from ray.serve.config import RequestRouterConfig
+
+        from vlmc.cluster.router import AffinityRouter
+
+        deployment = serve.deployment(
+            replica,
+            num_replicas=count,
+            max_ongoing_requests=_REQUESTS_IN_FLIGHT,
+            request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
+            health_check_period_s=1,
+            graceful_shutdown_wait_loop_s=0.1,  # whoever runs the pool has drained it
+            ray_actor_options={"num_cpus": self.settings.threads},
+            logging_config=_QUIET,
+        )
+        return deployment.bind(self.settings, *arguments)
+
+    def run(self, pool: Any) -> Any:
+        from ray import serve
+
+        with _naming_the_cause():
+            return serve.run(pool, name=self.name, route_prefix=None)
+
+    def handle(self, replica: type) -> Any:
+        from ray import serve
+
+        return serve.get_deployment_handle(replica.__name__, self.name)
+
+
+@contextmanager
+def cluster_for(settings: Settings, replicas: int, address: str | None) -> Iterator[Cluster]:
+    """`replicas` counts those of every pool."""
+    confinement.set_environment(is_local=address is None)
+    ray = import_extra("ray", "ray", "--replicas")
+    serve = import_extra("ray.serve", "ray", "--replicas")
+    threads = settings.threads or max(1, cores.default_threads() // replicas)
+    cluster = Cluster(replace(settings, threads=threads), f"vlmc-{secrets.token_hex(3)}")
+    cpus = replicas * threads
+    with ExitStack() as stack:
+        stack.callback(ray.shutdown)
+        with _naming_the_cause():
+            if address is None:
+                confinement.start_local_cluster(cpus)
+            else:
+                ray.init(address, logging_level=logging.WARNING)
+            if (has := ray.cluster_resources().get("CPU", 0)) < cpus:
+                raise VlmcError(f"the replicas need {cpus} CPUs, and the cluster has {has:g}")
+            # Serve's proxy holds whole bodies with no bound, and is one for a whole cluster.
+            serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        if address is not None:  # a cluster of our own ends with us
+            stack.callback(serve.delete, cluster.name)
+        yield cluster
+
+
+@contextmanager
+def _naming_the_cause() -> Iterator[None]:
+    try:
+        yield
+    except (ConnectionError, RuntimeError, ValueError) as error:
+        cause = first_line(Exception(str(error).rpartition("VlmcError: ")[2]))
+        raise VlmcError(f"Ray could not start the replicas: {cause}") from None

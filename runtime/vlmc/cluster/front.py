@@ -1,0 +1,125 @@
+"""The one address that clients see. It bounds their requests, and hands them to Serve."""
+
+import asyncio
+from contextlib import aclosing
+
+from starlette.requests import ClientDisconnect, Request
+from starlette.types import Message, Receive, Scope, Send
+
+from vlmc.cluster import reports
+from vlmc.cluster.affinity import request_keys
+from vlmc.cluster.calls import Restart, Route, call
+from vlmc.cluster.deploy import Cluster
+from vlmc.cluster.replicas import Answering, Prefilling
+from vlmc.lanes import Lanes
+from vlmc.memory import MemoryBudget
+from vlmc.server.access_log import DISCONNECTED, LogLine, line_of
+from vlmc.server.apis.fields import LARGE_BODY_BYTES, PARSING_BYTES
+from vlmc.server.connections import (
+    authorize,
+    failed_ending,
+    read_body,
+    refusal,
+    request_claim,
+    unless,
+)
+from vlmc.server.errors import ApiError
+
+_RUNNING_EACH = 32  # requests that a replica runs, beyond those that it queues
+_RELAYED = ("type", "method", "path", "query_string")
+
+
+class Front:
+    def __init__(
+        self, cluster: Cluster, replicas: int, prefill_replicas: int, api_key: str | None
+    ) -> None:
+        prefilling = cluster.pool(Prefilling, prefill_replicas) if prefill_replicas else None
+        self._answering = cluster.run(cluster.pool(Answering, replicas, prefilling))
+        self._pools = [reports.Pool(self._answering, replicas)]
+        if prefill_replicas:
+            handle = cluster.handle(Prefilling)
+            self._pools += [reports.Pool(handle, prefill_replicas, "prefill_replicas", "prefill-")]
+        self._replicas, self._limits, self._api_key = replicas, cluster.settings.limits, api_key
+        self._room = replicas * (cluster.settings.max_queue + _RUNNING_EACH)
+        self._memory = MemoryBudget(self._limits.memory_bytes)
+        self._parsing = Lanes("route", 1, LARGE_BODY_BYTES)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if report := {"/health": reports.health, "/metrics": reports.metrics}.get(scope["path"]):
+            return await (await report(self._pools))(scope, receive, send)
+        reply = _Reply(scope, send)
+        try:
+            await self._forward(Request(scope, receive), reply)
+        except ClientDisconnect:
+            line = line_of(scope)
+            line.status = line.status or DISCONNECTED  # a finished response also reads as one
+        except Exception as error:
+            if reply.has_started:
+                await send(failed_ending(scope, error))
+            else:
+                await refusal(scope, error)(scope, receive, send)
+
+    async def _forward(self, request: Request, reply: "_Reply") -> None:
+        if request.scope["path"].startswith("/v1"):
+            authorize(request, self._api_key)
+        with request_claim(self._memory.requests) as claim:
+            body = bytes(await read_body(request, self._limits, claim))
+            if not self._room:
+                raise ApiError(429, "every replica's queue is full; try again soon")
+            self._room -= 1
+            try:
+                await unless(
+                    request.receive(), ClientDisconnect, self._relay(request.scope, body, reply)
+                )
+            finally:
+                self._room += 1
+
+    async def _relay(self, scope: Scope, body: bytes, reply: "_Reply") -> None:
+        """A full replica's 429 is passed on only once every replica has given one."""
+        parsing = self._parsing.submit(len(body), lambda: self._keys(scope["path"], body))
+        route = Route(await asyncio.wrap_future(parsing))
+        relayed: Scope = {key: scope[key] for key in _RELAYED} | {"headers": []}
+        for others_left in reversed(range(self._replicas)):
+            async with aclosing(call(self._answering.exchange, route, relayed, body)) as items:
+                async for item in items:
+                    if isinstance(item, Restart):
+                        reply.restart()
+                    elif others_left and item[0].get("status") == 429:
+                        break
+                    elif await reply.pass_on(*item):
+                        return
+
+    def _keys(self, path: str, body: bytes) -> list[bytes]:
+        with self._memory.decoding.wait_for(PARSING_BYTES * len(body)):
+            return request_keys(path, body, self._limits)
+
+
+class _Reply:
+    """The client's side of a relay. Until the answer itself begins, another replica may give it."""
+
+    def __init__(self, scope: Scope, send: Send) -> None:
+        self._line, self._send = line_of(scope), send
+        self._start: Message = {}  # held back, so that a whole reply is all or nothing
+        self.has_started = self._has_content = False
+
+    def restart(self) -> None:
+        if self._has_content:
+            raise ApiError(503, "the replica failed during this answer")
+
+    async def pass_on(self, message: Message, line: LogLine) -> bool:
+        """True at the end."""
+        self._line.status, self._line.fields = line.status, line.fields
+        if message["type"] == "http.response.start":
+            if self.has_started and message["status"] != 200:
+                raise ApiError(503, "the replica failed, and no other could take over")
+            self._start = message
+            return False
+        if not self.has_started:
+            self.has_started = True
+            await self._send(self._start)
+        self._has_content |= not message["body"].startswith(b":")  # a stream's comment
+        is_last = not message.get("more_body")
+        if is_last:
+            self._line.status = line.status or self._start["status"]
+        await self._send(message)
+        return is_last

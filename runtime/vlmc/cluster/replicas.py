@@ -1,0 +1,167 @@
+"""What runs in each pool. Every replica has the engines of a whole server."""
+
+import asyncio
+import os
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from contextlib import aclosing
+from typing import Any, NamedTuple
+
+from prometheus_client import generate_latest
+from ray import serve
+from ray.util import get_node_ip_address
+from starlette.types import Message, Scope
+
+from vlmc.backend.cores import pin_to_unclaimed_cores
+from vlmc.cluster import confinement
+from vlmc.cluster.affinity import prompt_keys
+from vlmc.cluster.calls import Restart, Route, call
+from vlmc.engine.handoff import Handoff, PrefillRequest
+from vlmc.engine.request import Event, TextDelta
+from vlmc.errors import VlmcError, first_line
+from vlmc.jobs import Job, Options
+from vlmc.prompt.messages import Conversation
+from vlmc.prompt.prepared import PreparedPrompt
+from vlmc.results import Generation
+from vlmc.server.access_log import line_of
+from vlmc.server.app import create_app
+from vlmc.server.errors import ApiError
+from vlmc.server.handler import KEEP_ALIVE_SECONDS
+from vlmc.server.metrics import Metrics
+from vlmc.server.settings import Settings
+from vlmc.server.worker import EngineWorker
+
+
+class Report(NamedTuple):
+    rank: int
+    health: dict[str, Any]
+    metrics: str
+
+
+class _Replica:
+    _worker: EngineWorker
+    _metrics: Metrics
+
+    def __init__(self, settings: Settings) -> None:
+        assert settings.threads
+        confinement.listen_only_on_the_nodes_address()
+        self._cpus = pin_to_unclaimed_cores(settings.threads)
+        self._name = serve.get_replica_context().replica_id.unique_id
+
+    async def report(self) -> Report:
+        place = {"host": get_node_ip_address(), "pid": os.getpid(), "cpus": self._cpus}
+        metrics = generate_latest(self._metrics.registry).decode()
+        return Report(serve.get_replica_context().rank.rank, self._worker.health() | place, metrics)
+
+    async def check_health(self) -> None:
+        """Ray Serve replaces a replica for which this raises."""
+        if self._worker.is_dead:
+            raise RuntimeError("the engine has failed")
+
+
+class Answering(_Replica):
+    """The whole single-process server, called through Ray and not through a socket."""
+
+    def __init__(self, settings: Settings, prefill_pool: Any = None) -> None:
+        super().__init__(settings)
+        self._prefill_pool = prefill_pool
+        service = settings.start_service(None if prefill_pool is None else self._prefill)
+        self._app, self._worker, self._metrics = (
+            create_app(service),
+            service.worker,
+            service.metrics,
+        )
+
+    async def exchange(self, route: Route, scope: Scope, body: bytes) -> AsyncIterator[object]:
+        """A response's ASGI messages, each with the log line so far. Cancelling it disconnects."""
+        incoming: asyncio.Queue[Message] = asyncio.Queue()
+        outgoing: asyncio.Queue[Message | None] = asyncio.Queue()
+        incoming.put_nowait({"type": "http.request", "body": body})
+        line = line_of(scope)
+        running = asyncio.ensure_future(self._app(scope, incoming.get, outgoing.put))
+        running.add_done_callback(lambda _: outgoing.put_nowait(None))
+        try:
+            yield self._name
+            while (message := await outgoing.get()) is not None:
+                yield message, line
+        finally:
+            incoming.put_nowait({"type": "http.disconnect"})
+            await running
+
+    async def _prefill(
+        self, model: str, prompt: PreparedPrompt
+    ) -> AsyncGenerator[float | Handoff, None]:
+        reports = call(self._prefill_pool.prefill, Route(prompt_keys(prompt)), model, prompt)
+        async with aclosing(reports):
+            async for report in reports:
+                if isinstance(report, ApiError):
+                    raise report
+                yield 0.0 if isinstance(report, Restart) else report
+
+
+class Prefilling(_Replica):
+    """Runs the tower and the prefill. The answering pool's queues bound its work."""
+
+    def __init__(self, settings: Settings) -> None:
+        super().__init__(settings)
+        self._worker = settings.start_worker()
+        self._metrics = Metrics(self._worker)
+
+    async def prefill(
+        self, route: Route, model: str, prompt: PreparedPrompt
+    ) -> AsyncIterator[object]:
+        yield self._name
+        engine, (ended, listener) = self._worker.engines[model], _outcome()
+        request = PrefillRequest(engine, prompt, listener)
+        with self._worker.running(engine, request):
+            while not (await asyncio.wait([ended], timeout=KEEP_ALIVE_SECONDS))[0]:
+                yield engine.progress(request)
+        outcome = ended.result()
+        yield ApiError.of(outcome) if isinstance(outcome, Exception) else request.handoff
+
+
+class Batching(_Replica):
+    def __init__(self, settings: Settings, options: Options) -> None:
+        super().__init__(settings)
+        self._worker, self._options = settings.start_worker(offline=True), options
+        [self._engine] = self._worker.engines.values()
+        self._job: Job | None = None
+
+    async def check(self, identity: str) -> str | None:
+        """What would fail every row."""
+        if self._engine.manifest.identity != identity:
+            return f"the artifact on {get_node_ip_address()} is not the same as the one here"
+        try:
+            Job(self._engine, self._options).check()
+        except VlmcError as error:
+            return str(error)
+        return None
+
+    async def answer(self, route: Route, conversation: Conversation) -> AsyncIterator[object]:
+        yield self._name
+        self._job = self._job or Job(self._engine, self._options)
+        ended, listener = _outcome()
+        try:
+            request = await asyncio.to_thread(self._job.answer, conversation, listener)
+        except Exception as error:  # whatever one file does, the others go on
+            ended.set_result(error)
+        else:
+            with self._worker.running(self._engine, request):
+                await ended
+        outcome = ended.result()
+        yield VlmcError(first_line(outcome)) if isinstance(outcome, Exception) else outcome
+
+
+def _outcome() -> tuple[asyncio.Future[Generation | Exception], Callable[[Event], None]]:
+    """A request's end, and the listener that sets it from the engine's thread."""
+    loop = asyncio.get_running_loop()
+    ended: asyncio.Future[Generation | Exception] = loop.create_future()
+
+    def settle(event: Generation | Exception) -> None:
+        if not ended.done():
+            ended.set_result(event)
+
+    def listen(event: Event) -> None:
+        if not isinstance(event, TextDelta):
+            loop.call_soon_threadsafe(settle, event)
+
+    return ended, listen

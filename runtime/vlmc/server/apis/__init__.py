@@ -1,0 +1,1 @@
+"""The APIs that the server speaks. Each is a translation to a chat request, and back."""

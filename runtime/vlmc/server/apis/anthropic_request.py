@@ -1,0 +1,151 @@
+"""A request of Anthropic's Messages API, as a chat."""
+
+from collections.abc import Iterator
+from typing import Any, Literal
+
+from pydantic import Field
+
+from vlmc.server.apis.fields import Json, Strict, unsupported
+from vlmc.server.errors import ApiError
+
+_CHOICES = {"auto": "auto", "any": "required", "none": "none"}
+
+
+class Tool(Strict):
+    ignored = frozenset({"cache_control", "eager_input_streaming"})
+    neutral = {"defer_loading": False}  # noqa: RUF012
+
+    type: Literal["custom"] = "custom"
+    name: str
+    description: str | None = None
+    input_schema: Json
+    strict: bool | None = None
+
+    def as_chat(self) -> Json:
+        function = {"name": self.name, "description": self.description, "strict": self.strict}
+        return {"type": "function", "function": function | {"parameters": self.input_schema}}
+
+
+class ToolChoice(Strict):
+    type: Literal["auto", "any", "tool", "none"]
+    name: str | None = None
+    disable_parallel_tool_use: bool = False
+
+    def as_chat(self) -> str | Json:
+        return _CHOICES.get(self.type) or {"type": "function", "function": {"name": self.name}}
+
+
+class Thinking(Strict):
+    ignored = frozenset({"display"})  # the whole thought is given
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(None, ge=0)
+
+
+class Format(Strict):
+    type: Literal["json_schema"]
+    definition: Json = Field(alias="schema")
+
+
+class OutputSettings(Strict):
+    format: Format | None = None
+    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
+
+
+class MessagesBody(Strict):
+    ignored = frozenset({"metadata", "service_tier", "cache_control", "inference_geo", "speed"})
+
+    messages: list[Any] = Field(min_length=1)
+    system: Any = None
+    stop_sequences: list[str] = Field([], fail_fast=True)
+    thinking: Thinking = Thinking(type="disabled")
+    output_config: OutputSettings = OutputSettings()
+    output_format: Format | None = None  # its earlier name
+    tools: list[Tool] = Field([], fail_fast=True)
+    tool_choice: ToolChoice = ToolChoice(type="auto")
+    # These mean the same in a chat, which checks them.
+    model: Any = None
+    stream: Any = None
+    max_tokens: Any = None
+    temperature: Any = None
+    top_p: Any = None
+    top_k: Any = None
+    seed: Any = None
+    max_image_tokens: Any = None
+
+    def as_chat(self) -> Json:
+        shared = (
+            *("model", "stream", "max_tokens", "temperature", "top_p", "top_k", "seed"),
+            "max_image_tokens",
+        )
+        messages = (
+            [{"role": "system", "content": _parts(self.system, "system")}] if self.system else []
+        )
+        for number, message in enumerate(self.messages):
+            messages += _messages(message, f"messages[{number}]")
+        shape = self.output_config.format or self.output_format
+        schema = shape and {"type": "json_schema", "json_schema": {"schema": shape.definition}}
+        return {name: getattr(self, name) for name in shared} | {
+            "messages": messages,
+            "continue_final_message": messages[-1]["role"] == "assistant",
+            "stop": self.stop_sequences,
+            "chat_template_kwargs": {"enable_thinking": self.thinking.type != "disabled"},
+            "thinking_token_budget": self.thinking.budget_tokens,
+            "reasoning_effort": self.output_config.effort,
+            "response_format": schema,
+            "tools": [tool.as_chat() for tool in self.tools],
+            "tool_choice": self.tool_choice.as_chat(),
+            "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
+        }
+
+
+def _messages(message: object, where: str) -> Iterator[Json]:
+    """A user's message holds the results of tools, which are messages of their own in a chat."""
+    if not isinstance(message, dict) or message.get("role") not in ("user", "assistant", "system"):
+        raise ApiError(400, f"{where} needs a role, user or assistant")
+    own: Json = {"role": message["role"], "content": [], "tool_calls": []}
+    has_results = False
+    for name, block in _blocks(message.get("content"), f"{where}.content"):
+        match block:
+            case {"type": "tool_result", **rest}:
+                has_results = True
+                flag = [{"type": "text", "text": "Error: "}] if rest.get("is_error") else []
+                result = _parts(rest.get("content") or "", f"{name}.content")
+                yield {"role": "tool", "content": [*flag, *result]}
+            case {"type": "tool_use", "name": str(function), "input": dict(arguments)}:
+                own["tool_calls"].append({"function": {"name": function, "arguments": arguments}})
+            case {"type": "thinking", "thinking": str(thought)}:
+                own["reasoning_content"] = own.get("reasoning_content", "") + thought
+            case {"type": "redacted_thinking"}:
+                pass  # another server's, and unreadable
+            case _:
+                own["content"].append(_part(block, name))
+    if own["content"] or not has_results:
+        yield own
+
+
+def _blocks(content: object, where: str) -> list[tuple[str, object]]:
+    if isinstance(content, str):
+        return [(where, {"type": "text", "text": content})]
+    if not isinstance(content, list):
+        raise ApiError(400, f"{where} must be a string or a list of blocks")
+    return [(f"{where}[{number}]", block) for number, block in enumerate(content)]
+
+
+def _parts(content: object, where: str) -> list[Json]:
+    return [_part(block, name) for name, block in _blocks(content, where)]
+
+
+def _part(block: object, where: str) -> Json:
+    match block:
+        case {"type": "text", "text": str(text)}:
+            return {"type": "text", "text": text}
+        case {"type": "image", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "image", "url": f"data:;base64,{data}", "name": where}
+        case {"type": "image", "source": {"type": "url", "url": str(url)}}:
+            return {"type": "image", "url": url, "name": where}
+        case {"type": "document", "source": {"type": "base64", "data": str(data)}}:
+            return {"type": "file", "file": {"file_data": data, "filename": where}}
+        case {"type": "document", "source": {"type": "text", "data": str(text)}}:
+            return {"type": "text", "text": text}
+    raise unsupported(block, where, "text, an image as base64 or a URL, or a document as base64")

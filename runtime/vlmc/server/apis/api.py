@@ -1,0 +1,29 @@
+"""What sets one API apart: its request, its reply, and how it spells events and errors."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from vlmc.server.apis.chat_request import ChatBody, CompletionBody
+from vlmc.server.apis.fields import Json
+from vlmc.server.apis.reply import Question, Reply
+from vlmc.server.errors import ApiError
+
+
+@dataclass(frozen=True)
+class Translation:
+    body: ChatBody | CompletionBody
+    reply: Callable[[Question], Reply]
+    notices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Api:
+    translate: Callable[[Json], Translation]
+    error_body: Callable[[ApiError], Json]
+    error_event: Callable[[ApiError], Json]  # for a stream that has begun
+    ending: bytes = b""
+
+    def frame(self, event: Json) -> bytes:
+        name = f"event: {event['type']}\n" if "type" in event else ""
+        return f"{name}data: {json.dumps(event, separators=(',', ':'))}\n\n".encode()

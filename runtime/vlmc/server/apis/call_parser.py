@@ -1,0 +1,87 @@
+"""Reads one tool call. Qwen3-VL writes it as JSON, and Qwen3.5 as tags."""
+
+import json
+import math
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from vlmc.engine.schemas import Schema, alternatives, listed_values
+
+_FUNCTION = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
+_PARAMETER = re.compile(r"<parameter=([^>]+)>\n?")
+_VALUE_END = re.compile(r"\n?</parameter>")
+_PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
+
+
+def _finite(text: str) -> float:
+    if not math.isfinite(number := float(text)):
+        raise ValueError(f"JSON has no {text}")
+    return number
+
+
+_JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
+
+
+def parse_call(body: str, schemas: Mapping[str, Schema]) -> tuple[str, str] | None:
+    """The function's name, and its arguments as valid JSON."""
+    name: object
+    if tags := _FUNCTION.fullmatch(body.strip()):
+        name, arguments = tags[1], _tagged_arguments(tags[2], schemas.get(tags[1], {}))
+    elif isinstance(call := _json_or(body, None), dict):
+        name, arguments = call.get("name"), call.get("arguments", {})
+    else:
+        return None
+    if not isinstance(name, str) or name not in schemas or not isinstance(arguments, dict):
+        return None
+    # A lone surrogate goes back to the escape that it came as.
+    text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
+    return name, text
+
+
+def _tagged_arguments(text: str, root: Schema) -> dict[str, Any] | None:
+    known = [option.get("properties") for option in alternatives(root, root)]
+    schemas = {name: s for some in known if isinstance(some, dict) for name, s in some.items()}
+    arguments, place = {}, 0
+    while start := _PARAMETER.search(text, place):
+        options = alternatives(schemas.get(start[1], {}), root)
+        is_text = any(_is_any_string(option) for option in options)
+        value_end = start.end() if is_text else _end_of_json(text, start.end())
+        if not (end := _VALUE_END.search(text, value_end)):
+            return None
+        arguments[start[1]], place = _typed(text[start.end() : end.start()], options), end.end()
+    return arguments
+
+
+def _end_of_json(text: str, start: int) -> int:
+    """A string inside a list or an object may hold a closing tag."""
+    try:
+        end = _JSON.raw_decode(text, start)[1]
+    except (ValueError, RecursionError):
+        return start
+    return end if _VALUE_END.match(text, end) else start
+
+
+def _typed(text: str, options: list[Schema]) -> object:
+    """Tags do not quote strings, so only the schema can tell 7 from "7"."""
+    listed = [value for option in options for value in listed_values(option) or ()]
+    types = [option.get("type") for option in options]
+    if text in listed:
+        return text
+    if text in ("null", "None") and ("null" in types or None in listed):
+        return None
+    only_strings = types.count("string") == len(types)
+    if only_strings or any(_is_any_string(option) for option in options):
+        return text
+    return _json_or(_PYTHON_SPELLINGS.get(text, text), text)
+
+
+def _is_any_string(option: Schema) -> bool:
+    return option.get("type") == "string" and listed_values(option) is None
+
+
+def _json_or(text: str, fallback: object) -> object:
+    try:
+        return _JSON.decode(text)
+    except (ValueError, RecursionError):
+        return fallback

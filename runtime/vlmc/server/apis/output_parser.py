@@ -1,0 +1,104 @@
+"""Sorts a streamed answer into reasoning, content and tool calls."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from vlmc.engine.detokenizer import open_ending
+from vlmc.prompt.template import CALL_END, CALL_START, THOUGHT_END
+from vlmc.server.apis.call_parser import parse_call
+from vlmc.server.apis.chat_request import Function
+
+
+@dataclass(frozen=True)
+class Thought:
+    text: str
+
+
+@dataclass(frozen=True)
+class Text:
+    text: str
+
+
+@dataclass(frozen=True)
+class Call:
+    index: int
+    name: str
+    arguments: str  # a JSON object
+
+
+Piece = Thought | Text | Call
+
+
+class OutputParser:
+    """Its pieces add up to the same message however the text is cut up."""
+
+    def __init__(
+        self,
+        thinking: bool = False,
+        functions: Sequence[Function] = (),
+        is_one_call: bool = False,
+        several_calls: bool = True,
+        calls_are_held: bool = False,
+    ) -> None:
+        """If `calls_are_held` by a grammar, each will parse once it has really ended."""
+        self._schemas = {function.name: function.parameters or {} for function in functions}
+        self._after_thought = "bare call" if is_one_call else "content"
+        self._state = "thought" if thinking else self._after_thought
+        self._several_calls, self._calls_are_held = several_calls, calls_are_held
+        self._held = ""
+        self._call_so_far = ""  # up to a closing marker that was only a part of an argument
+        self._trims = False  # the blank lines after a thought or a call are layout
+        self.calls = 0
+
+    def feed(self, text: str) -> Iterator[Piece]:
+        self._held += text
+        while (mark := self._mark()) and mark in self._held:
+            before, self._held = self._held.split(mark, 1)
+            if self._state == "call":
+                yield from self._close_call(self._call_so_far + before)
+            else:
+                yield from self._say(before)
+                self._trims = self._state == "thought" or self._trims
+                self._state = self._after_thought if self._state == "thought" else "call"
+        if self._state in ("thought", "content"):
+            cut = open_ending(self._held, [mark] if mark else [])
+            ready, self._held = self._held[:cut], self._held[cut:]
+            yield from self._say(ready)
+
+    def finish(self) -> Iterator[Piece]:
+        if self._state in ("thought", "content"):
+            yield from self._say(self._held)
+        else:
+            opening = CALL_START if self._state == "call" else ""
+            body = self._call_so_far + self._held
+            yield from self._call(parse_call(body, self._schemas), opening + body)
+
+    def _mark(self) -> str | None:
+        if self._state == "content":
+            return CALL_START if self._schemas else None
+        return {"thought": THOUGHT_END, "call": CALL_END}.get(self._state)
+
+    def _say(self, text: str) -> Iterator[Piece]:
+        if self._trims:
+            text = text.lstrip()
+        if text:
+            self._trims = False
+            yield Thought(text) if self._state == "thought" else Text(text)
+
+    def _close_call(self, body: str) -> Iterator[Piece]:
+        call = parse_call(body, self._schemas)
+        if call is None and self._calls_are_held:
+            self._call_so_far = body + CALL_END
+            return
+        yield from self._call(call, CALL_START + body + CALL_END)
+        self._state, self._call_so_far = "content", ""
+
+    def _call(self, call: tuple[str, str] | None, written: str) -> Iterator[Piece]:
+        """What does not parse as a call of an offered function stays text."""
+        if call is None:
+            yield from self._say(written)
+            return
+        self._trims = True
+        if self._several_calls or not self.calls:
+            self.calls += 1
+            yield Call(self.calls - 1, *call)

@@ -1,0 +1,107 @@
+"""What every API's reply is built from. A whole reply takes the same steps as a stream."""
+
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, dataclass, replace
+
+from vlmc.engine.request import Logprobs, Request, TextDelta
+from vlmc.results import Generation
+from vlmc.server.apis.chat_request import ChatBody, RequestBody
+from vlmc.server.apis.fields import Json
+from vlmc.server.apis.output_parser import OutputParser, Piece
+
+
+@dataclass(frozen=True)
+class Question:
+    model: str
+    body: RequestBody
+    request: Request
+    token_bytes: Callable[[int], bytes]
+    counts_image_tokens: bool
+
+    @property
+    def prompt_tokens(self) -> int:
+        return self._count(len(self.request.prompt.tokens))
+
+    @property
+    def cached_tokens(self) -> int:
+        return self._count(self.request.sequence.reused or 0)
+
+    def parser(self) -> OutputParser:
+        body = self.body
+        if not isinstance(body, ChatBody):
+            return OutputParser()
+        return OutputParser(
+            thinking=self.request.prompt.opens_thought,
+            functions=body.offered,
+            is_one_call=body.must_call,
+            several_calls=body.parallel_tool_calls,
+            calls_are_held=body.holds_calls,
+        )
+
+    def _count(self, rows: int) -> int:
+        return rows if self.counts_image_tokens else self.request.prompt.logical_count(rows)
+
+
+class Reply(ABC):
+    needs_answer = True
+
+    def __init__(self, question: Question) -> None:
+        self._question = question
+        self._parsers = [question.parser() for _ in range(question.body.n)]
+        self._results: dict[int, Generation] = {}
+
+    @property
+    def is_complete(self) -> bool:
+        return len(self._results) == len(self._parsers)
+
+    @property
+    def total(self) -> Generation:
+        """The first answer, with the tokens of all of them in its usage."""
+        first = self._results[0]
+        written = sum(result.usage.completion_tokens for result in self._results.values())
+        return replace(first, usage=replace(first.usage, completion_tokens=written))
+
+    def opening(self) -> Iterator[Json]:
+        yield from ()
+
+    def hear(self, number: int, event: TextDelta | Generation) -> Iterator[Json]:
+        parser = self._parsers[number]
+        if isinstance(event, TextDelta):
+            yield from self._add(number, list(parser.feed(event.text)), event.logprobs)
+            return
+        yield from self._add(number, list(parser.finish()), None)
+        self._results[number] = event
+        yield from self._finish(number, event)
+
+    def closing(self) -> Iterator[Json]:
+        yield from ()
+
+    @abstractmethod
+    def whole(self) -> Json: ...
+
+    @abstractmethod
+    def _add(self, number: int, pieces: list[Piece], logprobs: Logprobs | None) -> Iterator[Json]:
+        """What one token brought."""
+
+    def _finish(self, number: int, result: Generation) -> Iterator[Json]:
+        yield from ()
+
+    def _figures(self) -> Json:
+        """vlmc's own additions to a reply."""
+        first = self._results[0]
+        images = [asdict(image) for image in first.images]
+        return {"timings": asdict(first.timings), "images": images, "notices": first.notices}
+
+    def _token(self, token: int, logprob: float) -> Json:
+        raw = self._question.token_bytes(token)
+        return {"token": raw.decode(errors="replace"), "logprob": logprob, "bytes": list(raw)}
+
+    def _logprobs(self, logprobs: Logprobs) -> Json:
+        top = [self._token(*other) for other in logprobs.top]
+        return self._token(logprobs.token, logprobs.logprob) | {"top_logprobs": top}
+
+
+def new_id(prefix: str) -> str:
+    return prefix + secrets.token_hex(12)

@@ -1,1 +1,0 @@
-"""Several replicas behind one address, on Ray Serve."""

@@ -1,0 +1,31 @@
+"""Chooses what holds a chat's answer: its format, its tool calls and the length of its thought."""
+
+from vlmc.engine.call_rules import Signature
+from vlmc.engine.engine import Engine
+from vlmc.engine.phases import AfterThought, HeldCalls, Repeatable
+from vlmc.prompt.template import CALL_START, THOUGHT_END
+from vlmc.server.apis.chat_request import ChatBody
+
+
+def choose_constraint(engine: Engine, body: ChatBody, opens_thought: bool) -> Repeatable | None:
+    answer, budget = _for_answer(engine, body, opens_thought), body.thought_budget
+    if not opens_thought or (answer is None and budget is None):
+        return answer
+    return AfterThought(engine.vocabulary.marker(THOUGHT_END), budget, answer)
+
+
+def _for_answer(engine: Engine, body: ChatBody, after_thought: bool) -> Repeatable | None:
+    grammars, schema = engine.grammars, body.answer_schema()
+    functions = [
+        Signature(function.name, function.schema_of_arguments if body.holds(function) else None)
+        for function in body.offered
+    ]
+    if body.must_call:
+        return grammars.for_bare_call(functions, after_thought)
+    if schema is not None and functions:
+        return grammars.for_schema_or_calls(schema, functions, after_thought)
+    if schema is not None:
+        return grammars.for_schema(schema, after_thought)
+    if body.holds_calls:
+        return HeldCalls(engine.vocabulary.marker(CALL_START), grammars.for_rest_of_call(functions))
+    return None

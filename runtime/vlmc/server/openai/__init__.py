@@ -1,1 +1,0 @@
-"""Translates OpenAI's API to and from the engine's requests."""

@@ -1,0 +1,36 @@
+"""Ray clusters for tests, none of which reaches beyond this machine."""
+
+import json
+import tempfile
+from contextlib import contextmanager
+
+import pytest
+
+# A head node with some CPUs, and perhaps an address, until its input closes.
+HEAD = """if True:
+    import sys
+    from vlmc.cluster import confinement
+
+    confinement.set_environment(is_local=False)
+    cpus, *address = sys.argv[1:]
+    confinement.start_local_cluster(int(cpus), _node_ip_address=next(iter(address), None))
+    import ray
+
+    print(ray.get_runtime_context().gcs_address, flush=True)
+    sys.stdin.read()
+"""
+
+
+def health(server):
+    return json.loads(server.request("/health")[1])
+
+
+@contextmanager
+def own_core_claims():
+    """Or another test's replicas could hold the cores. The path is short, for Ray's sockets."""
+    with (
+        tempfile.TemporaryDirectory(dir="/tmp", ignore_cleanup_errors=True) as folder,
+        pytest.MonkeyPatch.context() as patch,
+    ):
+        patch.setenv("TMPDIR", folder)
+        yield
