@@ -132,7 +132,11 @@ class Job:
 
 def _definition(schema: object) -> Mapping[str, Any]:
     if isinstance(schema, type) and issubclass(schema, BaseModel):
-        return schema.model_json_schema()
+        definition = schema.model_json_schema()
+        for part in (definition, *definition.get("$defs", {}).values()):
+            if "properties" in part:  # a class drops other keys, so writing them only wastes tokens
+                part.setdefault("additionalProperties", False)
+        return definition
     if not isinstance(schema, Mapping):
         raise VlmcError("schema must be a dict or a Pydantic class")
     return schema

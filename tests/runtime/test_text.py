@@ -47,7 +47,7 @@ def test_pieces_join_to_the_text_before_the_first_stop(kind, text, stops):
     seen = PLAIN[kind].decode(ids[:count]).rstrip("\ufffd") if ids else ""
     end = min((seen.index(stop) for stop in stops if stop in seen), default=None)
     assert "".join(pieces) == seen[:end]
-    assert detokenizer.stopped == any(stop in PLAIN[kind].decode(ids) for stop in stops)
+    assert bool(detokenizer.stopped) == any(stop in PLAIN[kind].decode(ids) for stop in stops)
 
 
 def written(ids, *settings):

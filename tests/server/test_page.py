@@ -48,6 +48,16 @@ def ask(page, text):
     page.press("#prompt", "Enter")
 
 
+def test_one_of_several_models_can_be_chosen(browser, zoo):
+    with serving(zoo.artifact("llava"), zoo.artifact("qwen3_5"), "--context", 100) as server:
+        page = browser.new_page()
+        page.goto(server.url)
+        page.select_option("#models", "qwen3_5")
+        ask(page, "Hello")
+        expect(page.locator(".figures")).to_contain_text("first token", timeout=60_000)
+        eventually(lambda: 'model="qwen3_5"' in "".join(server.log))
+
+
 def test_dropped_and_pasted_images_get_a_streamed_answer(browser, server, tmp_path):
     page, urls = browser.new_page(), []
     page.on("request", lambda request: urls.append(request.url))
@@ -171,7 +181,7 @@ def test_a_narrow_screen_with_a_key_and_a_lost_server(browser, zoo, tmp_path):
         attach(page, "a" * 90 + ".jpg", b"junk")
     ask(page, "Hello")
     expect(page.get_by_role("alert")).to_have_text("The connection to the server was lost.")
-    for control in page.locator("button:visible, input:visible, select, textarea").all():
+    for control in page.locator("button:visible, input:visible, select:visible, textarea").all():
         expect(control).to_be_in_viewport(ratio=1)
     page.screenshot(path=tmp_path / "narrow.png")
 

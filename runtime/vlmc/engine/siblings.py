@@ -1,6 +1,7 @@
 """Several answers to one prompt, which is computed once."""
 
 import time
+import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import replace
@@ -34,13 +35,15 @@ class Siblings(Request):
         self._waiting = deque(range(1, count))
         self._others: dict[int, Request] = {}
         sampling, constraint = variant(0)
-        tokenizer, hear = engine.prompts.tokenizer, partial(self._hear, 0)
-        super().__init__(prompt, sampling, tokenizer, hear, started, constraint)
+        # Weakly, since a cycle would keep the prompt's images until the next collection.
+        hear = partial(Siblings._hear, weakref.proxy(self), 0)
+        super().__init__(prompt, sampling, engine.prompts.tokenizer, hear, started, constraint)
 
     def cancel(self) -> None:
         super().cancel()
         for request in list(self._others.values()):
             request.cancel()
+        self._others.clear()
 
     def _hear(self, number: int, event: Event) -> None:
         if self.cancelled:
