@@ -14,6 +14,7 @@ import numpy as np
 
 import accuracy
 import batch
+import draft_head
 import load
 import models
 import peers
@@ -208,6 +209,8 @@ HOST_PARTS = {
     "q4": q4,
     "accuracy": accuracy.measure,
     "speculation": speculation,
+    "draft-head": draft_head.measure,
+    "families": peers.against_transformers,
     "sampling": sampling,
     "server": lambda table: serving.measure(table, SLOW_ROUNDS),
     "load": load.measure,

@@ -46,6 +46,10 @@ class Vlmc:
     def text(self, length, tokens):
         return self._timing(workloads.text_request(self.engine, length, tokens))
 
+    def guessing(self, length, tokens):
+        """The whole result, with what was guessed."""
+        return workloads.text_request(self.engine, length, tokens)
+
     def answers(self, questions, tokens, temperature):
         """The answers, and their decode rate."""
         self.engine.forget()
@@ -126,13 +130,13 @@ class LlamaCpp:
 
 
 class Transformers:
-    def __init__(self, checkpoint):
+    def __init__(self, checkpoint, dtype="float32"):
         import torch
 
         from vlmc_verify.reference import Reference
 
         torch.set_num_threads(THREADS)
-        self.reference = Reference(checkpoint)
+        self.reference = Reference(checkpoint, dtype=getattr(torch, dtype))
 
     def image(self, image, tokens):
         from PIL import Image

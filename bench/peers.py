@@ -138,3 +138,16 @@ def tower(table, target):
     against = f"OpenVINO int8 {figures('OpenVINO int8')}; its f32 {seconds['OpenVINO f32']:.2f} s"
     ratio = seconds["OpenVINO int8"] / seconds["vlmc"]
     table.speedup(f"SmolVLM, {target}: tower, one tile", figures("vlmc"), against, ratio, 1.2)
+
+
+def against_transformers(table):
+    """The first token of two more families, against transformers in each of two types."""
+    for name, label in {"minicpm-v-4.6": "MiniCPM-V 4.6", "gemma-4-e2b": "Gemma 4 E2B"}.items():
+        with contender(Vlmc, models.artifact(name)) as ours:
+            for dtype in ("float32", "bfloat16"):
+                with contender(Transformers, models.checkpoint(name), dtype) as theirs:
+                    engines = {"vlmc": ours, f"transformers {dtype}": theirs}
+                    calls = {n: partial(c, "image", square(512), 1) for n, c in engines.items()}
+                    runs = in_turn(SLOW_ROUNDS, **calls)
+                [length] = {own[0].prompt_tokens for own in runs.values()}
+                table.sooner(f"{label}: first token, {length} rows", medians(runs, "ttft_s"), 2)

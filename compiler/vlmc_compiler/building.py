@@ -66,7 +66,7 @@ class Builder:
         graphs = self.checkpoint.graphs
         language = Tracer("language", target, formats)
         vision = Tracer("vision", target, formats.for_tower())
-        row_width = graphs.decoder.width * len(graphs.tower.features)
+        row_width = graphs.decoder.row_width(len(graphs.tower.features))
         return _Traced(
             trace_language(language, graphs.decoder, row_width),
             trace_vision(vision, graphs.tower, self.checkpoint.recipe, graphs.image_token),

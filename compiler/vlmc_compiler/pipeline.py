@@ -14,6 +14,7 @@ from vlmc_compiler.checkpoint.opening import open_checkpoint
 from vlmc_compiler.staging import require_replaceable, staged
 from vlmc_compiler.targets import choose_targets, host_target
 from vlmc_compiler.weights.recipe import LOW_BITS, Quant
+from vlmc_graphs.per_layer_decoder import PerLayerDecoder
 
 
 def compile_model(
@@ -49,6 +50,9 @@ def compile_model(
     quant, output = quant or checkpoint.default_quant, output or Path("artifacts", checkpoint.name)
     if emit_mlir and emit_mlir.resolve().is_relative_to(output.resolve()):
         raise VlmcError("--emit-mlir needs a folder outside the artifact")
+
+    if calibration and quant in LOW_BITS and isinstance(checkpoint.graphs.decoder, PerLayerDecoder):
+        raise VlmcError("Gemma 4 cannot be calibrated yet; use q8, a GGUF file or --no-calibrate")
 
     builder = Builder(checkpoint, module_cache, emit_mlir, progress)
     # Scratch files lie beside the artifact, since /tmp may be memory.

@@ -8,9 +8,11 @@ from jax import Array
 from vlmc_graphs.weights import Norm, Weight
 
 PAGE_ROWS = 64
+STEP_ROWS = 256  # the most in one step
+TOKEN_TILE = 64  # neighbouring tokens that a draft scores together
 
-Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu"]
-State = tuple[Array, Array]  # a layer's two pools
+Activation = Literal["silu", "gelu", "gelu_tanh", "quick_gelu", "softcap_30"]
+State = tuple[Array, ...]  # a layer's pools
 
 
 class Rows(NamedTuple):
@@ -21,11 +23,13 @@ class Rows(NamedTuple):
     """
 
     live: Array  # [1]
-    sequence: Array  # [rows]: a line of `pages` and of `slots`
+    sequence: Array  # [rows]: a line of `pages`
     cache_index: Array  # [rows]: linear; it alone decides what a row may attend to
     position: Array  # [rows, 3]: rotary (t, h, w)
     pages: Array  # [sequences, pages]: where each sequence keeps its keys and values
-    slots: Array  # [sequences]: where each sequence keeps its recurrent state
+    # [rows]: where the recurrent state after each row goes. A sequence's first row reads it from
+    # there too, so drafted rows with slots of their own leave every earlier state in place.
+    slots: Array
 
 
 class Rotation(NamedTuple):
@@ -46,6 +50,15 @@ class Heads:
     gated: bool = False
     query_norm: Norm | None = None
     key_norm: Norm | None = None
+    value_norm: Norm | None = None
+    first_key: int = 0  # earlier cache indices are never seen
+    ring: bool = False  # its window's pages lie in the sequence's slot, and are reused in turn
+
+    @property
+    def ring_pages(self) -> int:
+        """Enough for all that a step's first row sees and its last row writes."""
+        assert self.window
+        return -(-(self.window + STEP_ROWS) // PAGE_ROWS) + 1
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import Literal, NamedTuple
 
 from jax import Array
 
@@ -13,18 +13,34 @@ from vlmc_graphs.weights import Linear, Matrix, Norm
 Shapes = dict[str, tuple[int, ...]]
 
 
+class StateSpec(NamedTuple):
+    # Paged state grows by pages and can be cut at any row. The other two kinds are one slot.
+    storage: Literal["paged", "recurrent", "ring"]
+    shapes: Shapes  # of one page or one slot
+
+
+def paged_state(heads: Heads) -> StateSpec:
+    count, size = heads.kv_heads, heads.head_dim
+    shapes = {"keys": (count, size, PAGE_ROWS), "values": (count, PAGE_ROWS, size)}
+    if heads.ring:
+        return StateSpec("ring", {name: (heads.ring_pages, *s) for name, s in shapes.items()})
+    return StateSpec("paged", dict(shapes))
+
+
+def add_output(x: Array, inner: Array, live: Array, out: Linear, post_norm: Norm | None) -> Array:
+    if post_norm is None:
+        return ops.linear(inner, live, out, residual=x)
+    return x + ops.normalize(ops.linear(inner, live, out), live, post_norm)
+
+
 class Mixer(ABC):
     """The part of a decoder layer that looks across rows, and therefore keeps state.
 
     Padding rows must reach neither its state nor a live row's result.
     """
 
-    # Paged state grows by pages and can be cut at any row; recurrent state is one slot.
-    storage: ClassVar[Literal["paged", "recurrent"]]
-
     @abstractmethod
-    def state_shapes(self) -> Shapes:
-        """The state tensors of one page or one slot."""
+    def state(self) -> StateSpec: ...
 
     @abstractmethod
     def __call__(
@@ -34,23 +50,27 @@ class Mixer(ABC):
 
 @dataclass(frozen=True)
 class Attention(Mixer):
-    storage = "paged"
-
     norm: Norm
     project: Linear
     heads: Heads
     out: Linear
+    post_norm: Norm | None = None
 
-    def state_shapes(self) -> Shapes:
-        count, size = self.heads.kv_heads, self.heads.head_dim
-        return {"keys": (count, size, PAGE_ROWS), "values": (count, PAGE_ROWS, size)}
+    def state(self) -> StateSpec:
+        return paged_state(self.heads)
 
     def __call__(
         self, x: Array, rows: Rows, rotation: Rotation, state: State
     ) -> tuple[Array, State]:
         projected = ops.linear(x, rows.live, self.project, norm=self.norm)
         mixed, state = ops.paged_attention(projected, rows, self.heads, rotation, state)
-        return ops.linear(mixed, rows.live, self.out, residual=x), state
+        return add_output(x, mixed, rows.live, self.out, self.post_norm), state
+
+    def sharing(self, x: Array, rows: Rows, rotation: Rotation, state: State) -> Array:
+        """Over another layer's cache. Then `project` gives only queries."""
+        queries = ops.linear(x, rows.live, self.project, norm=self.norm)
+        mixed = ops.attend_stored(queries, rows, self.heads, rotation, state)
+        return add_output(x, mixed, rows.live, self.out, self.post_norm)
 
     def bidirectional(
         self, x: Array, live: Array, rotation: Rotation | None, segments: Array | None
@@ -62,19 +82,18 @@ class Attention(Mixer):
 
 @dataclass(frozen=True)
 class DeltaNet(Mixer):
-    storage = "recurrent"
-
     norm: Norm
     project: Linear
     heads: DeltaHeads
     out: Linear
 
-    def state_shapes(self) -> Shapes:
+    def state(self) -> StateSpec:
         heads = self.heads
-        return {
+        shapes: Shapes = {
             "convolution": (heads.convolution.shape[0] - 1, heads.channels),
             "memory": (heads.v_heads, heads.k_dim, heads.v_dim),
         }
+        return StateSpec("recurrent", shapes)
 
     def __call__(
         self, x: Array, rows: Rows, rotation: Rotation, state: State
@@ -90,24 +109,34 @@ class FeedForward:
     up: Linear
     activation: Activation
     down: Linear
+    post_norm: Norm | None = None
 
     def __call__(self, x: Array, live: Array) -> Array:
-        return ops.mlp(x, live, self.up, self.activation, self.down, norm=self.norm, residual=x)
+        if self.post_norm:
+            return x + ops.normalize(self.without_input(x, live), live, self.post_norm)
+        return self.without_input(x, live, residual=x)
+
+    def without_input(self, x: Array, live: Array, residual: Array | None = None) -> Array:
+        up, down = self.up, self.down
+        return ops.mlp(x, live, up, self.activation, down, norm=self.norm, residual=residual)
 
 
 @dataclass(frozen=True)
 class MixtureOfExperts:
-    shared: FeedForward
-    router: Linear  # a score for each expert, then the shared expert's gate
+    norm: Norm
+    router: Linear  # a score for each expert, and then any shared expert's gate
     chosen: int
     up: Matrix
+    activation: Activation
     down: Matrix
+    shared: tuple[Linear, Linear] | None = None  # its up and down
 
     def __call__(self, x: Array, live: Array) -> Array:
-        activation = self.shared.activation
-        h = ops.normalize(x, live, self.shared.norm)
+        activation, shared = self.activation, None
+        h = ops.normalize(x, live, self.norm)
         scores = ops.linear(h, live, self.router)
-        shared = ops.mlp(h, live, self.shared.up, activation, self.shared.down)
+        if self.shared:
+            shared = ops.mlp(h, live, self.shared[0], activation, self.shared[1])
         return ops.experts(
             h, live, scores, self.chosen, self.up, activation, self.down, shared=shared, residual=x
         )

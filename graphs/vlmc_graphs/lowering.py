@@ -35,6 +35,8 @@ class Lowering(Protocol):
         residual: Array | None = None,
     ) -> Array: ...
 
+    def score_tiles(self, x: Array, head: Linear, tiles: Array, count: Array) -> Array: ...
+
     def mlp(
         self,
         x: Array,
@@ -55,6 +57,16 @@ class Lowering(Protocol):
         self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
     ) -> tuple[Array, State]: ...
 
+    def store_keys(
+        self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
+    ) -> State: ...
+
+    def attend_stored(
+        self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
+    ) -> Array: ...
+
+    def previous_rows(self, x: Array, rows: Rows, last: Array) -> tuple[Array, Array]: ...
+
     def gated_delta(
         self, x: Array, rows: Rows, heads: DeltaHeads, state: State
     ) -> tuple[Array, State]: ...
@@ -69,7 +81,7 @@ class Lowering(Protocol):
         activation: Activation,
         down: Matrix,
         *,
-        shared: Array,
+        shared: Array | None,
         residual: Array,
     ) -> Array: ...
 

@@ -4,15 +4,18 @@ The host sends patches with each merged block's patches adjacent, so that pixel 
 merging are both a reshape. It also sends all that depends on the image's shape.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import NamedTuple
 
+import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from vlmc_graphs import ops
-from vlmc_graphs.batch import Activation, Rotation
+from vlmc_graphs.batch import Activation, Heads, Rotation
 from vlmc_graphs.layers import Attention, FeedForward
 from vlmc_graphs.rope import Rope
 from vlmc_graphs.weights import Linear, Norm, Weight
@@ -28,48 +31,96 @@ class Stage(NamedTuple):
     run: Callable[[Named], Named]
 
 
-@dataclass(frozen=True)
-class Block:
-    attention: Attention
-    feed_forward: FeedForward
-    windowed: bool = False
+class SlicedBlock(ABC):
+    """Of its three steps, the first and the last can run on any rows, and the second on a head."""
+
+    windowed = False
+
+    @property
+    @abstractmethod
+    def heads(self) -> Heads: ...
+
+    @abstractmethod
+    def project(self, given: Named) -> Named:
+        """From `hidden` to `qkv`."""
+
+    @abstractmethod
+    def finish(self, given: Named) -> Named:
+        """From `hidden` and `mixed` to `hidden`."""
 
     def __call__(self, given: Named) -> Named:
-        live, rotation = given["live"], _rotation(given)
-        x = self.attention.bidirectional(given["hidden"], live, rotation, given.get("windows"))
-        return {"hidden": self.feed_forward(x, live)}
+        qkv, live, windows = self.project(given)["qkv"], given["live"], given.get("windows")
+        mixed = ops.segment_attention(qkv, live, self.heads, _rotation(given), windows)
+        return self.finish({**given, "mixed": mixed})
 
     def stages(self, name: str, rotation: Sequence[str]) -> list[Stage]:
         windows = ["windows"] if self.windowed else []
         return [Stage(name, ["live", "hidden", *rotation, *windows], self)]
 
     def sliced_stages(self, name: str, rotation: Sequence[str]) -> list[Stage]:
-        """The first and the last can run on any rows alone, and the second on one head."""
         segments = "windows" if self.windowed else "ranges"
         attend = partial(self._attend_head, segments)
         return [
-            Stage(f"{name}_project", ["live", "hidden"], self._project),
+            Stage(f"{name}_project", ["live", "hidden"], self.project),
             Stage(f"{name}_attend", ["live", "head", *rotation, segments], attend),
-            Stage(f"{name}_finish", ["live", "hidden", "mixed"], self._finish),
+            Stage(f"{name}_finish", ["live", "hidden", "mixed"], self.finish),
         ]
 
-    def _project(self, given: Named) -> Named:
-        layer = self.attention
-        return {"qkv": ops.linear(given["hidden"], given["live"], layer.project, norm=layer.norm)}
-
     def _attend_head(self, segments: str, given: Named) -> Named:
-        heads = self.attention.heads
-        assert heads.q_heads == heads.kv_heads
-        one = replace(heads, q_heads=1, kv_heads=1)
+        assert self.heads.q_heads == self.heads.kv_heads
+        one = replace(self.heads, q_heads=1, kv_heads=1)
         x, live = given["head"], given["live"]
         return {
             "mixed_head": ops.segment_attention(x, live, one, _rotation(given), given[segments])
         }
 
-    def _finish(self, given: Named) -> Named:
+
+@dataclass(frozen=True)
+class Block(SlicedBlock):
+    attention: Attention
+    feed_forward: FeedForward
+    windowed: bool = False
+
+    @property
+    def heads(self) -> Heads:
+        return self.attention.heads
+
+    def project(self, given: Named) -> Named:
+        layer = self.attention
+        return {"qkv": ops.linear(given["hidden"], given["live"], layer.project, norm=layer.norm)}
+
+    def finish(self, given: Named) -> Named:
         live = given["live"]
         x = ops.linear(given["mixed"], live, self.attention.out, residual=given["hidden"])
         return {"hidden": self.feed_forward(x, live)}
+
+
+@dataclass(frozen=True)
+class WindowMerger:
+    """Adjacent patches attend to each other, and then become one row for the later blocks."""
+
+    patches: int
+    attention: Attention
+    mlp: FeedForward
+
+    def __call__(self, given: Named) -> Named:
+        x, live = given["hidden"], given["live"]
+        starts = np.arange(len(x), dtype=np.int32) // self.patches * self.patches
+        windows = jnp.asarray(np.stack([starts, starts + self.patches], axis=1))
+        x = self.attention.bidirectional(x, live, None, windows)
+        joined, mean = x.reshape(len(x) // self.patches, -1), _mean_of_each(x, self.patches)
+        return {"hidden": self.mlp.without_input(joined, live // self.patches, residual=mean)}
+
+
+def _mean_of_each(x: Array, count: int) -> Array:
+    return x.reshape(-1, count, x.shape[1]).mean(axis=1)
+
+
+def _on_merged_rows(stage: Stage, merged: int) -> Stage:
+    """The host counts patches, and this stage has one row for several."""
+    if merged == 1:
+        return stage
+    return stage._replace(run=lambda given: stage.run({**given, "live": given["live"] // merged}))
 
 
 def _rotation(given: Named) -> Rotation | None:
@@ -85,9 +136,12 @@ class Projector:
     second: Linear | None = None
     patch_norms: Sequence[Norm] = ()
     merged_norm: Norm | None = None
+    pooled: int = 1  # patches that are averaged first
 
     def __call__(self, output: str, given: Named) -> Named:
         x, live = given["hidden"], given["live"]
+        if self.pooled > 1:
+            x, live = _mean_of_each(x, self.pooled), live // self.pooled
         for norm in self.patch_norms:
             x = ops.normalize(x, live, norm)
         live = live // (self.first.matrix.inputs // x.shape[1])
@@ -99,13 +153,14 @@ class Projector:
 @dataclass(frozen=True)
 class Tower:
     patch: Linear  # over a patch flattened as (y, x, channel)
-    blocks: Sequence[Block]
+    blocks: Sequence[SlicedBlock]
     projector: Projector
     positions: Weight | None = None
     input_norm: Norm | None = None
     rope: Rope | None = None
     deepstack: Mapping[int, Projector] = field(default_factory=dict)  # by the block it follows
     newline: Weight | None = None
+    mergers: Mapping[int, WindowMerger] = field(default_factory=dict)  # likewise
 
     @property
     def features(self) -> list[str]:
@@ -117,12 +172,17 @@ class Tower:
         coordinates, rotation = (["coordinates"], ["cos", "sin"]) if self.rope else ([], [])
         rows = ["live", "hidden"]
         stages = [Stage("embed", ["live", "patches", *taps, *coordinates], self._embed)]
+        merged = 1
         for depth, block in enumerate(self.blocks):
-            stages += (block.sliced_stages if sliced else block.stages)(f"block{depth}", rotation)
+            own = (block.sliced_stages if sliced else block.stages)(f"block{depth}", rotation)
             if depth in self.deepstack:
                 name = f"deepstack{depth}"
-                stages.append(Stage(name, rows, partial(self.deepstack[depth], name)))
-        return [*stages, Stage("project", rows, self._project)]
+                own.append(Stage(name, rows, partial(self.deepstack[depth], name)))
+            if depth in self.mergers:
+                own.append(Stage(f"merge{depth}", rows, self.mergers[depth]))
+            stages += [_on_merged_rows(stage, merged) for stage in own]
+            merged *= self.mergers[depth].patches if depth in self.mergers else 1
+        return [*stages, _on_merged_rows(Stage("project", rows, self._project), merged)]
 
     def _embed(self, given: Named) -> Named:
         live, position = given["live"], None

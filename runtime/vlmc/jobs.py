@@ -14,7 +14,6 @@ from vlmc.engine.request import Constraint, Event, Logprobs, Request, TextDelta
 from vlmc.engine.sampling import choose_sampling
 from vlmc.errors import VlmcError, describe_invalid
 from vlmc.prompt.messages import Conversation, Message, read_messages
-from vlmc.prompt.template import THOUGHT_END
 from vlmc.results import Generation, TokenLogprob
 
 DEFAULT_MAX_TOKENS = 1024
@@ -52,6 +51,7 @@ class Job:
             name: value for name, value in options.items() if value is not None
         }
         self._engine, self._think = engine, bool(given.pop("think", False))
+        self._thought_end = engine.prompts.template.dialect.thought_end
         self._budget = given.pop("max_image_tokens", None)
         if self._budget is not None and (not isinstance(self._budget, int) or self._budget < 1):
             raise VlmcError("max_image_tokens must be a whole number, at least 1")
@@ -104,7 +104,7 @@ class Job:
         grammar = self._engine.grammars.for_schema(self._definition, opens_thought)
         if not opens_thought:
             return grammar
-        return AfterThought(self._engine.vocabulary.marker(THOUGHT_END), None, grammar)
+        return AfterThought(self._engine.vocabulary.marker(self._thought_end), None, grammar)
 
     def _spelled(self, report: Logprobs) -> TokenLogprob:
         def token(number: int, logprob: float) -> TokenLogprob:
@@ -118,7 +118,7 @@ class Job:
         """An answer that does not parse is still an answer, so it gets a notice and no error."""
         if self._schema is None:
             return result
-        text = result.text.partition(THOUGHT_END)[2] if after_thought else result.text
+        text = result.text.partition(self._thought_end)[2] if after_thought else result.text
         try:
             if isinstance(self._schema, Mapping):
                 return replace(result, parsed=json.loads(text))

@@ -37,6 +37,16 @@ class ImageUsage:
 
 
 @dataclass(frozen=True)
+class Speculation:
+    """Tokens that were guessed ahead, by the draft head and by prompt lookup."""
+
+    mtp_drafted: int = 0
+    mtp_accepted: int = 0
+    lookup_drafted: int = 0
+    lookup_accepted: int = 0
+
+
+@dataclass(frozen=True)
 class TokenLogprob:
     token: str
     token_id: int
@@ -57,3 +67,4 @@ class Generation:
     choices: dict[str, float] | None = None  # each label's probability
     logprobs: list[TokenLogprob] | None = None
     stop_string: str | None = None  # if one ended the answer
+    speculation: Speculation = field(default_factory=Speculation)

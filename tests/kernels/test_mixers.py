@@ -28,7 +28,7 @@ def batch(random, bucket, spans, pages_each=4):
         random.rng.permutation(np.arange(len(spans) * pages_each, dtype=np.int32)).reshape(
             len(spans), -1
         ),
-        random.rng.permutation(np.arange(len(spans), dtype=np.int32)),
+        random.rng.permutation(np.arange(len(spans), dtype=np.int32))[np.pad(sequence, padding)],
     )
 
 
@@ -192,8 +192,9 @@ def delta_case(random, bucket, spans, keys, values, k_dim, v_dim):
         random.floats(len(spans), 3, channels),
         random.floats(len(spans), values, k_dim, v_dim),
     )
+    [count] = rows.live
     for part in state:
-        part[rows.slots[[start == 0 for start, _ in spans]]] = np.nan  # a slot's last owner's
+        part[rows.slots[:count][rows.cache_index[:count] == 0]] = np.nan  # its last owner's
     return (lambda x, rows, state: ops.gated_delta(x, rows, heads, state)), (x, rows, state)
 
 
@@ -207,6 +208,15 @@ def test_gated_delta(target):
     compiled = Compiled(cases, target, threads=3)
     for name in cases:
         check_stateful(compiled, name, 2e-5, 1e-4)
+
+
+def test_drafted_rows_leave_each_state_in_a_slot_of_its_own():
+    random = Random()
+    function, (x, rows, state) = delta_case(random, 8, [(9, 2), (5, 4)], 3, 6, 24, 40)
+    rows = rows._replace(slots=np.int32([1, 1, 0, 4, 2, 3, 0, 0]))
+    state = tuple(random.floats(5, *part.shape[1:]) for part in state)
+    compiled = Compiled({"drafts": (function, (x, rows, state))}, host_target(), threads=3)
+    check_stateful(compiled, "drafts", 2e-5, 1e-4)
 
 
 def experts_case(random, rows, count, experts, chosen, width, inner, role="head"):

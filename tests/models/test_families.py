@@ -53,6 +53,8 @@ def logits_and_state(engine, prompt, chunk, as_embeddings=lambda step: False):
     with probe.fresh_sequence(engine, length) as sequence:
         for pool in executor.pools["paged"]:
             pool.array[sequence.pages] = 0
+        for pool in executor.pools["recurrent"]:
+            pool.array[sequence.slot] = 1  # what an earlier owner left
         for step, start in enumerate(range(0, length, chunk)):
             tokens = prompt.tokens[start : start + chunk]
             embedded = [(0, executor.embed(tokens))] if as_embeddings(step) else []
@@ -114,3 +116,21 @@ def test_q4_is_smaller_and_passes_verify(zoo, name):
     assert Report({"image": outcomes}).first_difference is None, outcomes
     sizes = [(zoo.artifact(name, q) / "weights.safetensors").stat().st_size for q in ("q4", "q8")]
     assert sizes[0] < sizes[1]
+
+
+@pytest.mark.slow
+def test_a_ring_of_pages_holds_a_window_through_a_long_context(zoo):
+    engine = zoo.engine("gemma4", "f32")
+    outcomes = compare(engine, zoo.reference("gemma4"), [user("A red circle, 12 squares. " * 90)])
+    assert Report({"long": outcomes}).first_difference is None, outcomes
+    ring = engine.manifest.language.layers[0]
+    rows = ring.tensors[0].shape[0] * engine.manifest.language.page_rows
+    assert ring.storage == "ring" and engine.rows_computed > 2 * rows
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "budget"), [("gemma4", 140), ("gemma4", 600), ("minicpm", 20)])
+def test_other_image_budgets(zoo, name, budget):
+    messages = [user(picture(300, 170), "What is this?")]
+    outcomes = compare(zoo.engine(name, "f32"), zoo.reference(name), messages, budget, 4)
+    assert Report({"image": outcomes}).first_difference is None, outcomes

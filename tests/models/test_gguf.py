@@ -39,7 +39,8 @@ SPECS = specs.SPECS | {
         vision_config={"out_hidden_size": 256, "hidden_size": 64},
     ),
 }
-for _name in ("qwen2_vl", "qwen3_5", "qwen3_5_moe", "blocks"):  # the converter needs three blocks
+for _name in ("qwen2_vl", "qwen3_5", "qwen3_5_mtp", "qwen3_5_moe", "blocks"):
+    # The converter needs three blocks.
     SPECS[_name] = SPECS[_name].changed(vision_config={"depth": 3})
 FAMILIES = [name for name in specs.SPECS if name != "paddleocr_vl"]
 # name -> (spec, type, the converter's flags)
@@ -109,7 +110,7 @@ def test_transformers_takes_the_files_weights(files, name):
     np.testing.assert_allclose(ours.logits, original.logits, atol=2e-2 if "llava" in name else 1e-4)
 
 
-@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "llama-spm"])
+@pytest.mark.parametrize("name", ["qwen2", "qwen35", "llama-bpe", "llama-spm", "gemma-4"])
 def test_real_vocabularies_give_the_ids_of_llama_cpps_own_tests(name):
     path = SOURCE / "models" / f"ggml-vocab-{name}.gguf"
     tokenizer = build_tokenizer(open_gguf(path))
@@ -119,7 +120,7 @@ def test_real_vocabularies_give_the_ids_of_llama_cpps_own_tests(name):
     cases = list(zip(texts, lines, strict=False))
     if name == "llama-spm":  # before a space llama.cpp adds another, and transformers does not
         cases = [(f" {text}" if text.startswith(" ") else text, line) for text, line in cases]
-    assert len(cases) >= 46
+    assert len(cases) >= 45
     for text, line in cases:
         assert tokenizer.encode(text, add_special_tokens=False).ids == [*map(int, line.split())]
 

@@ -121,7 +121,7 @@ def test_qwen_with_a_real_vocabulary(tmp_path, name):
     original = with_real_vocabulary(replace(QWENS[name], template=TEMPLATE), tmp_path / "original")
     convert(conversion(original, tmp_path / "gguf", "f32", words=None))
     text, mmproj = pair(tmp_path / "gguf")
-    picture(448, 448).save(image := tmp_path / "image.png")
+    picture(448, 224).save(image := tmp_path / "image.png")
     vlmc("compile", text, "--mmproj", mmproj, "-o", tmp_path / "a")
     print(vlmc("verify", tmp_path / "a", "--reference", original, "--image", image).stdout)
     engine = Engine(Artifact(tmp_path / "a"))

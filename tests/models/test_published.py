@@ -7,10 +7,10 @@ import pytest
 
 from support.pictures import picture, user
 from support.published import MODELS, write_published
-from vlmc.artifact.manifest import ImageRecipe
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.images.prepare import plan_image
+from vlmc.layouts.recipe import ImageRecipe
 from vlmc_compiler.checkpoint.hf import read_source
 from vlmc_compiler.pipeline import compile_model
 from vlmc_graphs.families import read_model
@@ -43,7 +43,10 @@ def shrunk(config):
     small = {"hidden_size": width, "intermediate_size": 200, "num_hidden_layers": 3}
     small |= {"num_attention_heads": 2 if "head_dim" in text else width // head}
     small |= {"num_key_value_heads": 1}
-    if "layer_types" in text:
+    if "num_kv_shared_layers" in text:
+        small |= {"num_hidden_layers": 7, "layer_types": text["layer_types"][3:10]}
+        small |= {"num_kv_shared_layers": 3, "hidden_size_per_layer_input": 16}
+    elif "layer_types" in text:
         small |= {"num_hidden_layers": 4, "layer_types": text["layer_types"][:4]}
         small |= {"linear_num_key_heads": 1, "linear_num_value_heads": 2}
     if "num_experts" in text:
@@ -53,9 +56,11 @@ def shrunk(config):
     tower = {"hidden_size": width, tower_width: 2 * vision[tower_width] // vision[heads], heads: 2}
     wanted = {"depth": 3, "num_hidden_layers": 3, "intermediate_size": 150}
     wanted |= {"out_hidden_size": width, "fullatt_block_indexes": [2]}
-    wanted |= {"deepstack_visual_indexes": [0, 1]}
+    wanted |= {"deepstack_visual_indexes": [0, 1], "num_key_value_heads": 2}
     tower |= {key: value for key, value in wanted.items() if vision.get(key)}
-    return ({"text_config": small} if "text_config" in config else small) | {"vision_config": tower}
+    outer = {k: v for k, v in {"insert_layer_id": 1, "audio_config": None}.items() if k in config}
+    outer |= {"text_config": small} if "text_config" in config else small
+    return outer | {"vision_config": tower}
 
 
 IN_CI = ("llava-interleave-qwen-0.5b-hf", "llava-1.5-7b-hf", "Qwen3.5-0.8B")

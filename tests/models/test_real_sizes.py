@@ -52,6 +52,8 @@ def verify(artifact, reference, *flags):
         ("interleave", ["q8", "f32"]),
         ("qwen3-vl-2b", ["q8", "f32"]),
         ("qwen3.5", ["f32"]),  # its q8 has a test of its own
+        ("minicpm-v-4.6", ["f32"]),
+        ("gemma-4-e2b", ["q8"]),
         ("qwen3.5-9b", []),  # its reference alone would take 38 GB
     ],
 )

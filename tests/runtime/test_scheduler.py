@@ -1,6 +1,7 @@
 """Seeded property tests with no model: pages and slots hold the ids that were written to them."""
 
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 from hypothesis import given
@@ -76,7 +77,7 @@ class Simulation:
         for _ in range(accepted + 1):
             sequence.row_ids.append(sum(sequence.row_ids) % 2)
         if rows:
-            self.scheduler.end_draft(sequence, rows, accepted)
+            self.scheduler.end_draft(sequence, accepted)
         self.count(sequence, accepted + 1)
 
     def count(self, sequence, tokens):
@@ -95,7 +96,8 @@ class Simulation:
             assert self.pages[sequence.pages[row // ROWS]][row % ROWS] == row_ids[: row + 1]
         if self.capacity.recurrent:
             assert chunk.start == 0 or self.slots[sequence.slot] == row_ids[: chunk.start]
-            self.slots[sequence.slot] = row_ids[: chunk.stop]
+            for back, slot in enumerate(reversed([sequence.slot, *sequence.draft_slots])):
+                self.slots[slot] = row_ids[: chunk.stop - back]
 
 
 CAPACITIES = st.builds(
@@ -106,7 +108,7 @@ CAPACITIES = st.builds(
     step_rows=st.integers(4, 12),
     prefixes=st.integers(0, 4),
     recurrent=st.booleans(),
-)
+).map(lambda capacity: replace(capacity, draft_slots=5 if capacity.recurrent else 0))
 PROMPTS = st.tuples(
     st.builds(
         lambda n, rest: [0] * n + rest, st.integers(1, 10), st.lists(st.integers(0, 1), max_size=5)

@@ -2,17 +2,24 @@
 
 import itertools
 
+import numpy as np
 import pytest
 
 from support.engines import never_stopping
 from support.pictures import picture, user
 from vlmc.api import Model
+from vlmc.engine import speculation
+from vlmc.engine.draft_lengths import DraftLengths
 from vlmc.engine.drafting import Drafter
+from vlmc.engine.request import Request
+from vlmc.engine.sampling import SamplingParams
+from vlmc.prompt.prepared import text_prompt
+from vlmc.results import Speculation
 
 MESSAGES = [user(picture(200, 120), "Describe the Moon.")]
 
 
-@pytest.mark.parametrize("name", ["llava_next", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe"])
+@pytest.mark.parametrize("name", ["llava_next", "qwen2_5_vl", "qwen3_5", "qwen3_5_moe", "gemma4"])
 @pytest.mark.parametrize(
     "options", [{}, {"temperature": 1.0, "seed": 4, "repetition_penalty": 1.1}]
 )
@@ -59,3 +66,54 @@ def test_wrong_guesses_make_it_ask_for_a_longer_match():
     assert drafter.propose() == [5, 6, 7]
     drafter.learn(3, 0)
     assert drafter.propose() == []
+
+
+@pytest.mark.parametrize("length", [1, 31, 32, 33, 75, 1312])
+@pytest.mark.parametrize("options", [{}, {"temperature": 1.0, "seed": 4}])
+def test_a_draft_head_changes_no_answer(zoo, monkeypatch, length, options):
+    """Its own guesses are computed, and then most are put right, as no random head's would be."""
+    prompt = text_prompt(np.random.default_rng(length).integers(3, 390, length).tolist())
+    sampling = SamplingParams(max_tokens=70, **options)
+    plain = never_stopping(zoo.engine("qwen3_5_mtp", speculate=False)).complete(prompt, sampling)
+    assert plain.speculation == Speculation()
+    guess, right = speculation.guess_tokens, itertools.cycle([3, 0, 2, 3, 1])
+
+    def put_right(executor, request, vocabulary, count):
+        truth = plain.token_ids[len(request.tokens) - length :][: next(right)]
+        return [*truth, *guess(executor, request, vocabulary, count)][:count]
+
+    monkeypatch.setattr(speculation, "guess_tokens", put_right)
+    engine = never_stopping(zoo.engine("qwen3_5_mtp"))
+    monkeypatch.setattr(DraftLengths, "choose", lambda _: 3)
+    cold, cached = (engine.complete(prompt, sampling) for _ in range(2))
+    assert 0 < cold.speculation.mtp_accepted < cold.speculation.mtp_drafted
+    # Another request comes and goes, so that drafts follow steps that were shared.
+    other = SamplingParams(max_tokens=9)
+    engine.submit(Request(text_prompt([5] * 40), other, engine.prompts.tokenizer, [].append, 0))
+    batched = engine.complete(prompt, sampling)
+    assert cold.token_ids == cached.token_ids == batched.token_ids == plain.token_ids
+    engine.forget()
+    assert engine.scheduler.slots.available == engine.scheduler.slots.count
+
+
+def test_a_head_drafts_after_an_image_and_rolls_back_without_copying(zoo, monkeypatch):
+    engine = never_stopping(zoo.engine("qwen3_5_mtp"))
+    with Model(engine).stream(MESSAGES, max_tokens=20) as stream:
+        next(stream)
+        copies = []
+        monkeypatch.setattr(engine.executor, "copy_slot", lambda *slots: copies.append(slots))
+        counts = stream.result.speculation
+    assert counts.mtp_drafted > counts.mtp_accepted
+    assert len(copies) == 1  # for the prefix cache, at the end
+
+
+@pytest.mark.parametrize(
+    ("acceptance", "row_cost", "best"), [(0.0, 0.2, 0), (0.75, 0.15, 3), (0.7, 0.9, 0)]
+)
+def test_the_draft_length_follows_acceptance_and_cost(acceptance, row_cost, best):
+    lengths, rng, chosen = DraftLengths(), np.random.default_rng(0), []
+    for _ in range(640):
+        chosen.append(length := lengths.choose())
+        accepted = int(np.cumprod(rng.random(length) < acceptance).sum())
+        lengths.learn(length, accepted, 1 + row_cost * length)
+    assert chosen.count(best) > 0.75 * len(chosen)

@@ -13,6 +13,7 @@ from vlmc.limits import Limits
 from vlmc.memory import MemoryBudget
 from vlmc.prompt.builder import PromptBuilder
 from vlmc.prompt.messages import read_messages
+from vlmc.prompt.template import ChatTemplate
 
 # It has one place for a system message, and breaks the line after any content, as Qwen's do.
 OURS = (
@@ -91,3 +92,15 @@ def test_a_continued_message(both, text):
     ours, theirs = both
     messages = [said("user", "Go"), said("assistant", text)]
     assert ours(messages, continues=True) == theirs(messages, continues=True)
+
+
+def test_gemmas_template_gets_a_string_as_system_message_and_the_ids_of_calls(published):
+    source = (published / "gemma-4-E2B-it" / "chat_template.jinja").read_text()
+    builder = PromptBuilder.__new__(PromptBuilder)
+    builder.template = ChatTemplate(source, {})
+    other = {"id": "b", "function": {"name": "other", "arguments": {}}}
+    calling = said("assistant", None, tool_calls=[CALL | {"id": "a"}, other])
+    history = [said("system", "Be kind."), said("user", "Go"), calling]
+    history += [said("tool", "7", tool_call_id="a"), said("tool", "8", tool_call_id="b")]
+    ours = builder._render(read_messages(history).messages)
+    assert ours == builder.template.render(messages=history) and "response:look{" in ours

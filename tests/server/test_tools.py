@@ -114,6 +114,23 @@ def test_tools_with_a_format_give_one_or_the_other(server, model):
     assert answer(server, model, script, reasoning_effort="low", **options) == ("12", "A > B.", [])
 
 
+def test_gemmas_thoughts_and_calls(zoo, tmp_path):
+    quote = '<|"|>'
+    spelled = f"floor:{quote}1{quote},more:{{fast:true,stops:[{quote}a, b: {{{quote},2.5]}}"
+    script = f"Up?<channel|><|tool_call>call:lift{{{spelled}}}<tool_call|>"
+    schema = Lift.model_json_schema()
+    del schema["properties"]["note"]
+    with serving_scripted(tmp_path, [zoo.artifact("gemma4")]) as server:
+        free, held = (
+            answer(server, "any", script, tools=[tool("lift", schema, s)], reasoning_effort="high")
+            for s in (False, True)
+        )
+        with pytest.raises(openai.BadRequestError, match="is audio"):
+            server.chat({"type": "input_audio", "input_audio": {}})
+    assert free == ("", "Up?", [{"floor": "1", "more": {"fast": True, "stops": ["a, b: {", 2.5]}}])
+    Lift.model_validate(held[2][0], strict=True)
+
+
 @EACH_MODEL
 def test_a_budget_ends_a_thought(server, model):
     options = {"reasoning_effort": "high", "extra_body": {"thinking_token_budget": 3}}

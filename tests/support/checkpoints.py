@@ -16,7 +16,10 @@ _CHUNK = 1 << 24
 
 def write_checkpoint(folder, spec, shards=1):
     write_settings(folder, spec)
-    write_tensors(folder, tensor_list(folder, spec.renames, spec.dtype), shards)
+    tensors = tensor_list(folder, spec.renames, spec.dtype)
+    for name, (code, shape) in tensors.items() if spec.transposes_experts else ():
+        tensors[name] = code, (shape[0], shape[2], shape[1]) if ".experts." in name else shape
+    write_tensors(folder, tensors, shards)
     return folder
 
 
@@ -35,7 +38,7 @@ def write_settings(folder, spec):
 
 
 def write_tokenizer(folder, added, plain=()):
-    build = tokenizers.sentencepiece if "<s>" in added else tokenizers.byte_level
+    build = tokenizers.sentencepiece if {"<s>", "<bos>"} & set(added) else tokenizers.byte_level
     build(added, plain).save(str(folder / "tokenizer.json"))
 
 
@@ -54,13 +57,31 @@ def tensor_list(folder, renames, dtype):
 
     # transformers ties PaddleOCR-VL's head whatever the config says, unless one is stored.
     parameters = model.named_parameters(remove_duplicate=config.model_type != "paddleocr_vl")
-    return {published(n): (_CODES[dtype], tuple(p.shape)) for n, p in parameters}
+    stored = model.state_dict()
+    buffers = [(name, buffer) for name, buffer in model.named_buffers() if name in stored]
+    shapes = {published(name): tuple(tensor.shape) for name, tensor in (*parameters, *buffers)}
+    if config.model_type.startswith("qwen3_5"):
+        shapes |= _draft_head_shapes(config.text_config, shapes)
+    return {name: (_CODES[dtype], shape) for name, shape in shapes.items()}
+
+
+def _draft_head_shapes(text, shapes):
+    """transformers has no such head. Its one layer is like the decoder's attention layers."""
+    if not getattr(text, "mtp_num_hidden_layers", 0):
+        return {}
+    layer = f"model.language_model.layers.{text.layer_types.index('full_attention')}."
+    head = {n.replace(layer, "mtp.layers.0."): s for n, s in shapes.items() if n.startswith(layer)}
+    norms, width = ("norm", "pre_fc_norm_embedding", "pre_fc_norm_hidden"), text.hidden_size
+    head |= {f"mtp.{name}.weight": (width,) for name in norms}
+    return head | {"mtp.fc.weight": (width, 2 * width)}
 
 
 def write_tensors(folder, tensors, shards=1, hollow=False, shard_name=None):
     """Streams, so that real sizes fit in memory. `hollow` leaves sparse files of zeros."""
-    names, depth = list(tensors), sum(n.endswith("input_layernorm.weight") for n in tensors)
+    names = list(tensors)
+    depth = sum(n.endswith("input_layernorm.weight") and not n.startswith("mtp.") for n in names)
     adds_one = any("linear_attn" in name for name in names)  # Qwen3.5 scales by 1 + weight
+    is_unscaled = any("layer_scalar" in name for name in names)  # Gemma 4's attention scores
     pattern = shard_name or "model-{:05}-of-{:05}.safetensors"
     homes = {n: pattern.format(1 + i * shards // len(names), shards) for i, n in enumerate(names)}
     if shards == 1 and not shard_name:
@@ -81,26 +102,31 @@ def write_tensors(folder, tensors, shards=1, hollow=False, shard_name=None):
             file.write(len(text).to_bytes(8, "little") + text)
             for name in () if hollow else header:
                 code, shape = tensors[name]
-                for chunk in _random_chunks(name, shape, depth, adds_one):
+                for chunk in _random_chunks(name, shape, depth, adds_one, is_unscaled):
                     file.write(chunk.astype(DTYPES[code]).tobytes())
             file.truncate(8 + len(text) + offset)
 
 
-def _random_chunks(name, shape, depth, adds_one):
+def _random_chunks(name, shape, depth, adds_one, is_unscaled):
     rng = np.random.default_rng(zlib.crc32(name.encode()))
-    centre, spread = _distribution(name, shape, depth, adds_one)
+    centre, spread = _distribution(name, shape, depth, adds_one, is_unscaled)
     for start in range(0, prod(shape), _CHUNK):
         uniform = rng.random(min(_CHUNK, prod(shape) - start), np.float32)
         yield (uniform - np.float32(0.5)) * np.float32(spread * 12**0.5) + np.float32(centre)
 
 
-def _distribution(name, shape, depth, adds_one):
+def _distribution(name, shape, depth, adds_one, is_unscaled):
     """Default initialisation hides faults: biases are 0, norms are 1 and attention is flat."""
     if name.endswith("A_log"):
         return -2.0, 1.0
+    if not shape:  # a bound at which Gemma 4 clips, low enough to act
+        return (-2.0 if name.endswith("min") else 2.0), 0.2
+    if is_unscaled and name.endswith("q_norm.weight"):
+        return 2 * shape[0] ** -0.5, 0.2 * shape[0] ** -0.5  # as sharp as the other families'
     if len(shape) == 1:
-        is_offset = adds_one and "language_model" in name and "linear_attn" not in name
-        is_scale = name.endswith("weight") and not is_offset
+        is_text = "language_model" in name or name.startswith("mtp.")
+        is_offset = adds_one and is_text and "linear_attn" not in name
+        is_scale = name.endswith(("weight", "layer_scalar")) and not is_offset
         return (1.0 if is_scale else 0.0), 0.2
     if "position_embedding" in name or "pos_embed" in name:
         return 0.0, 0.5

@@ -43,7 +43,10 @@ def conversion(checkpoint, out, kind, *flags, words="qwen2"):
         config.text_config.architectures = ["LlamaForCausalLM"]
     config.save_pretrained(staged)
     (staged / "preprocessor_config.json").write_text(_image_settings(checkpoint))
-    if config.model_type.startswith("qwen3_5"):
+    has_head = config.model_type != "minicpmv4_6" and getattr(
+        config.text_config, "mtp_num_hidden_layers", 0
+    )
+    if config.text_config.model_type.startswith("qwen3_5") and not has_head:
         flags = "--no-mtp", *flags
     return [[*text, *flags], [*text[:-1], out / f"mmproj-model-{kind}.gguf", "--mmproj"]]
 

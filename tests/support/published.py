@@ -16,6 +16,14 @@ _LLAMA = _SENTENCEPIECE | specs.numbered(32000, "<image>", "<pad>")
 _PADDLE = _SENTENCEPIECE | {"<|IMAGE_PLACEHOLDER|>": 100295, "<|begin_of_sentence|>": 100273}
 _PADDLE |= specs.numbered(101305, "<|IMAGE_START|>", "<|IMAGE_END|>", "<|video_pad|>")
 
+_MINICPM = _QWEN35 | specs.numbered(248078, *list(specs.MINICPM_MARKS.values())[2:])
+_GEMMA = specs.numbered(0, "<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
+_GEMMA |= specs.numbered(46, "<|tool>", "<tool|>", "<|tool_call>", "<tool_call|>")
+_GEMMA |= specs.numbered(50, "<|tool_response>", "<tool_response|>", '<|"|>') | {"<|think|>": 98}
+_GEMMA |= {"<|channel>": 100, "<channel|>": 101, "<|turn>": 105, "<turn|>": 106}
+_GEMMA |= specs.numbered(255999, "<|image>", "<|audio>")
+_GEMMA |= specs.numbered(258880, "<|image|>", "<|audio|>", "<image|>", "<audio|>", "<|video|>")
+
 # name -> (the small spec with the same conventions, special tokens)
 MODELS = {
     "llava-interleave-qwen-0.5b-hf": (specs.INTERLEAVE, _QWEN2 | {"<image>": 151646}),
@@ -32,6 +40,8 @@ MODELS = {
     "Qwen3.5-9B": (specs.QWEN3_5, _QWEN35),
     "Qwen3.5-35B-A3B": (specs.QWEN3_5_MOE, _QWEN35),
     "PaddleOCR-VL": (specs.PADDLEOCR_VL, _PADDLE),
+    "MiniCPM-V-4.6": (specs.MINICPM, _MINICPM),
+    "gemma-4-E2B-it": (specs.GEMMA4, _GEMMA),
 }
 # The nearest file to one of which no published copy is at hand.
 _STAND_INS = {

@@ -51,3 +51,27 @@ REAL_SIZES["qwen3-vl-2b"] = replace(
     ),
     preprocessor=REAL_SIZES["qwen3.5"].preprocessor,
 )
+REAL_SIZES["minicpm-v-4.6"] = replace(
+    specs.MINICPM.changed(
+        insert_layer_id=6,
+        text_config=REAL_SIZES["qwen3.5"].config["text_config"]
+        | {"vocab_size": 248094, "rope_parameters": {"rope_theta": 1e7}},
+        vision_config={"hidden_size": 1152, "intermediate_size": 4304, "image_size": 980}
+        | {"num_hidden_layers": 27, "num_attention_heads": 16},
+    ),
+    preprocessor=specs.MINICPM.preprocessor | {"scale_resolution": 448},
+)
+REAL_SIZES["gemma-4-e2b"] = replace(
+    specs.GEMMA4.changed(
+        text_config={"hidden_size": 1536, "intermediate_size": 6144, "num_hidden_layers": 35}
+        | {"num_attention_heads": 8, "num_key_value_heads": 1, "num_kv_shared_layers": 20}
+        | {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
+        | {"head_dim": 256, "global_head_dim": 512, "sliding_window": 512}
+        | {"vocab_size": 262144, "vocab_size_per_layer_input": 262144}
+        | {"hidden_size_per_layer_input": 256, "max_position_embeddings": 131072},
+        vision_config={"hidden_size": 768, "intermediate_size": 3072, "num_hidden_layers": 16}
+        | {"num_attention_heads": 12, "num_key_value_heads": 12, "head_dim": 64}
+        | {"patch_size": 16, "position_embedding_size": 10240},
+    ),
+    preprocessor=specs.GEMMA4.preprocessor | {"patch_size": 16, "max_soft_tokens": 280},
+)

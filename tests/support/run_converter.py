@@ -15,6 +15,7 @@ source = Path(sys.argv[1])
 sys.path[:1] = [str(source / "gguf-py"), str(source)]
 
 from conversion import TextModel  # noqa: E402
+from conversion.qwen import Qwen3_5TextModel  # noqa: E402
 
 
 def nest(kind):
@@ -31,5 +32,6 @@ recognize = TextModel.get_vocab_base_pre
 for words, script, *arguments in json.loads(sys.argv[2]):
     # It knows a tokenizer by a hash of its output, and so has to be told a made-up one's kind.
     TextModel.get_vocab_base_pre = (lambda *_, words=words: words) if words else recognize
+    Qwen3_5TextModel.no_mtp = False  # an earlier --no-mtp would last
     sys.argv = [script, *arguments]
     runpy.run_path(str(source / script), run_name="__main__")

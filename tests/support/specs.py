@@ -42,6 +42,7 @@ class Spec:
     processor: dict = field(default_factory=dict)
     tokenizer: dict = field(default_factory=dict)  # tokenizer_config.json
     dtype: str = "bfloat16"
+    transposes_experts: bool = False
 
     def changed(self, **changes):
         return replace(self, config=merged(self.config, changes))
@@ -281,11 +282,95 @@ QWEN3_5 = replace(
     },
     template=WITH_TOOLS_AND_THINKING.replace("IMAGE", QWEN_IMAGE),
 )
-QWEN3_5_MOE = QWEN3_5.changed(
+QWEN3_5_MTP = QWEN3_5.changed(text_config={"mtp_num_hidden_layers": 1})
+QWEN3_5_MOE = QWEN3_5_MTP.changed(
     model_type="qwen3_5_moe",
     tie_word_embeddings=False,
     text_config={"num_experts": 21, "num_experts_per_tok": 8, "moe_intermediate_size": 40}
     | {"shared_expert_intermediate_size": 72},
+)
+QWEN3_VL_MOE = replace(
+    QWEN3_VL.changed(
+        model_type="qwen3_vl_moe",
+        text_config={"num_experts": 11, "num_experts_per_tok": 4, "moe_intermediate_size": 40},
+    ),
+    transposes_experts=True,
+)
+MINICPM_MARKS = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"} | {
+    f"{name}_{end}_token": f"<{slash}{name}>"
+    for name in ("image", "slice", "image_id")
+    for end, slash in (("start", ""), ("end", "/"))
+}
+MINICPM = Spec(
+    {
+        "model_type": "minicpmv4_6",
+        "image_token_id": 403,
+        "video_token_id": 404,
+        "insert_layer_id": 1,
+        "tie_word_embeddings": True,
+        "text_config": QWEN3_5.config["text_config"]
+        | {"model_type": "qwen3_5_text", "mtp_num_hidden_layers": 1}
+        | {
+            "rope_parameters": {"rope_type": "default", "rope_theta": 100}
+            | {"partial_rotary_factor": 0.25}
+        },
+        "vision_config": {k: SIGLIP[k] for k in list(SIGLIP)[1:-1]}
+        | {"num_hidden_layers": 3, "image_size": 98},
+    },
+    HALVES | {"image_processor_type": "MiniCPMV4_6ImageProcessor", "scale_resolution": 112},
+    WITH_TOOLS_AND_THINKING.replace("IMAGE", "<|image_pad|>"),
+    numbered(400, *TURNS, *MINICPM_MARKS.values()),
+    tokenizer=QWEN_TOKENIZER | {"extra_special_tokens": MINICPM_MARKS},
+)
+MINICPM_4X = replace(
+    MINICPM.changed(downsample_mode="4x"),
+    preprocessor=MINICPM.preprocessor | {"downsample_mode": "4x"},
+)
+GEMMA_MARKS = {"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+GEMMA_MARKS |= {"audio_token": "<|audio|>", "boa_token": "<|audio>", "eoa_token": "<audio|>"}
+GEMMA_TEMPLATE = (
+    "{{ bos_token }}{{ '<|think|>' if enable_thinking }}"
+    "{% for tool in tools or [] %}<|tool>{{ tool | tojson }}<tool|>{% endfor %}"
+    "{% for turn in messages %}<|turn>{{ turn.role }}\n"
+    "{% for part in turn.content %}{{ part.text if part.type == 'text' else '<|image|>' }}"
+    "{% endfor %}{% for call in turn.tool_calls or [] %}"
+    "<|tool_call>call:{{ call.function.name }}{{ call.function.arguments }}<tool_call|>"
+    "{% endfor %}<turn|>\n{% endfor %}{{ '<|turn>model\n' if add_generation_prompt }}"
+)
+GEMMA4 = Spec(
+    {
+        "model_type": "gemma4",
+        "dtype": "bfloat16",
+        **{"image_token_id": 400, "audio_token_id": 403, "video_token_id": 406},
+        "eos_token_id": [1, 408],
+        "text_config": TEXT
+        | {"num_hidden_layers": 5, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+        | {
+            "layer_types": [f"{kind}_attention" for kind in ("sliding", "full", "sliding")]
+            + ["sliding_attention", "full_attention"]
+        }
+        | {"head_dim": 24, "global_head_dim": 48, "sliding_window": 40}
+        | {"hidden_size_per_layer_input": 20, "vocab_size_per_layer_input": 500}
+        | {"final_logit_softcapping": 30.0}
+        | {
+            "rope_parameters": {
+                "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+                "full_attention": {"rope_type": "proportional", "rope_theta": 1000.0}
+                | {"partial_rotary_factor": 0.25},
+            }
+        },
+        "vision_config": {"hidden_size": 80, "intermediate_size": 134, "num_hidden_layers": 2}
+        | {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 40, "patch_size": 4}
+        | {"use_clipped_linears": True, "position_embedding_size": 3400},
+    },
+    {"image_processor_type": "Gemma4ImageProcessor", "patch_size": 4, "max_soft_tokens": 70},
+    GEMMA_TEMPLATE,
+    numbered(0, "<pad>", "<eos>", "<bos>", "<unk>", "<mask>")
+    | numbered(400, *GEMMA_MARKS.values(), "<|video|>", "<|turn>", "<turn|>", "<|think|>")
+    | numbered(410, "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
+    | {"<|tool_response>": 499},  # as published, it has as many tokens as the tables have rows
+    tokenizer={"tokenizer_class": "GemmaTokenizer", "bos_token": "<bos>", "eos_token": "<eos>"}
+    | GEMMA_MARKS,
 )
 PADDLE_MARKS = ("<|IMAGE_START|>", "<|IMAGE_END|>", "<|IMAGE_PLACEHOLDER|>", "<|video_pad|>")
 PADDLEOCR_VL = Spec(
@@ -319,6 +404,11 @@ SPECS = {
     "qwen2_5_vl": QWEN2_5_VL,
     "qwen3_vl": QWEN3_VL,
     "qwen3_5": QWEN3_5,
+    "qwen3_5_mtp": QWEN3_5_MTP,
     "qwen3_5_moe": QWEN3_5_MOE,
+    "qwen3_vl_moe": QWEN3_VL_MOE,
     "paddleocr_vl": PADDLEOCR_VL,
+    "minicpm": MINICPM,
+    "minicpm_4x": MINICPM_4X,
+    "gemma4": GEMMA4,
 }

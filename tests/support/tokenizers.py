@@ -36,9 +36,15 @@ def byte_level(special, plain=()):
 
 
 def sentencepiece(special, plain=()):
+    """Llama's, or with <bos> Gemma's, which puts nothing before a text."""
+
     def configure(tokenizer):
-        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+        scheme = "first" if "<s>" in special else "never"
+        tokenizer.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme=scheme, split=False)
         steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+        if "<s>" not in special:
+            tokenizer.decoder = decoders.Sequence(steps)
+            return
         tokenizer.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
         start = [("<s>", special["<s>"])]
         tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=start)

@@ -3,7 +3,9 @@
 import inspect
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from math import isqrt
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,16 +32,24 @@ class Expected:
 
 
 class Reference:
-    def __init__(self, folder: Path, weights: Mapping[str, torch.Tensor] | None = None) -> None:
+    def __init__(
+        self,
+        folder: Path,
+        weights: Mapping[str, torch.Tensor] | None = None,
+        dtype: torch.dtype = torch.float32,
+    ) -> None:
         """Without `weights`, those in the folder."""
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         try:
-            self.model, loading = _load_model(folder, weights)
+            self.model, loading = _load_model(folder, weights, dtype)
             self.processor = _load_processor(folder, PROCESSOR_MAPPING[type(self.model.config)])
         except Exception as error:  # it raises whatever its loaders do
             raise VlmcError(f"transformers cannot load {folder}: {first_line(error)}") from None
-        if missing := loading["missing_keys"]:
+        missing = loading["missing_keys"]
+        if getattr(self.model.config, "downsample_mode", None) == "4x":  # a GGUF file drops it
+            missing = [name for name in missing if ".vit_merger." not in name]
+        if missing:
             raise VlmcError(f"transformers finds no {min(missing)} in {folder}")
         ends = [self.model.generation_config.eos_token_id, self.processor.tokenizer.eos_token_id]
         self.stops = [int(token) for end in ends if end is not None for token in np.ravel(end)]
@@ -64,6 +74,7 @@ class Reference:
             text=[text],
             images=[list(images)] if images else None,
             add_special_tokens=not (tokenizer.bos_token and text.startswith(tokenizer.bos_token)),
+            padding=False,
             return_tensors="pt",
             **(image_settings if images else {}),
         )
@@ -111,6 +122,10 @@ class Reference:
 
     def _tiles(self, inputs: Mapping[str, Any]) -> list[Array]:
         values = inputs["pixel_values"].numpy()
+        if "target_sizes" in inputs:
+            return _slices(values[0], inputs["target_sizes"].tolist())
+        if "image_position_ids" in inputs:
+            return [*map(_padded_tile, values, inputs["image_position_ids"].numpy())]
         if "image_grid_thw" not in inputs:
             tiles = values.reshape(-1, *values.shape[-3:])
             return [np.moveaxis(tile, 0, -1) for tile in tiles if tile.any()]  # zeros are padding
@@ -126,19 +141,42 @@ class Reference:
         return tiles
 
 
+def _slices(strip: Array, shapes: list[list[int]]) -> list[Array]:
+    """MiniCPM-V puts all patches side by side, as [3, size, patches * size]."""
+    size, tiles = strip.shape[1], []
+    for rows, columns in shapes:
+        own, strip = np.split(strip, [rows * columns * size], axis=2)
+        tiles.append(
+            own.reshape(3, size, rows, -1).transpose(2, 1, 3, 0).reshape(rows * size, -1, 3)
+        )
+    return tiles
+
+
+def _padded_tile(patches: Array, positions: Array) -> Array:
+    """Gemma 4's, as its tower sees them after its own first step."""
+    columns, rows = positions.max(axis=0) + 1
+    size = isqrt(patches.shape[1] // 3)
+    grid = patches[: rows * columns].reshape(rows, columns, size, size, 3)
+    return 2 * grid.swapaxes(1, 2).reshape(rows * size, -1, 3) - 1
+
+
 def _positions(ids: torch.Tensor) -> Array:
     """From [1, rows], or [axes, 1, rows] whose last three axes are t, h and w."""
     return ids.reshape(-1, ids.shape[-1])[-3:].expand(3, -1).T.numpy()
 
 
-def _load_model(folder: Path, weights: Mapping[str, torch.Tensor] | None) -> Any:
+def _load_model(
+    folder: Path, weights: Mapping[str, torch.Tensor] | None, dtype: torch.dtype
+) -> Any:
     automatic = transformers.AutoModelForImageTextToText
-    options = {"dtype": torch.float32, "output_loading_info": True}
-    if weights is None:
-        return automatic.from_pretrained(
-            folder, use_safetensors=True, trust_remote_code=False, **options
-        )
+    options = {"dtype": dtype, "output_loading_info": True}
     config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    if weights is None:
+        options |= {"use_safetensors": True, "trust_remote_code": False}
+        if config.model_type == "gemma4" and config.dtype == torch.bfloat16:
+            model, loading = automatic.from_pretrained(folder, **options | {"dtype": config.dtype})
+            return _widened(model, dtype), loading
+        return automatic.from_pretrained(folder, **options)
     return transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)].from_pretrained(
         None,
         config=config,
@@ -148,8 +186,20 @@ def _load_model(folder: Path, weights: Mapping[str, torch.Tensor] | None) -> Any
     )
 
 
+def _widened(model: Any, dtype: torch.dtype) -> Any:
+    """Half of Gemma 4's weights are a table that is only looked up. Its rows are widened then."""
+    decoder = model.model.language_model
+    table, decoder.embed_tokens_per_layer = decoder.embed_tokens_per_layer, None
+    model.to(dtype)
+    scale = table.scalar_embed_scale
+    table.forward = lambda tokens: table.weight[tokens].to(dtype) * scale
+    decoder.embed_tokens_per_layer = table
+    decoder.embed_tokens.embed_scale.fill_(decoder.embed_tokens.scalar_embed_scale)
+    return model
+
+
 def _load_processor(folder: Path, kind: Any) -> Any:
-    """Without its video processor, which needs torchvision."""
+    """Without its parts for video, which need torchvision, and for audio."""
     parts = {
         "image_processor": transformers.AutoImageProcessor.from_pretrained(
             folder, backend="pil", trust_remote_code=False
@@ -157,6 +207,10 @@ def _load_processor(folder: Path, kind: Any) -> Any:
         "tokenizer": transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False),
     }
     accepted = inspect.signature(kind.__init__).parameters
-    given = kind.get_processor_dict(folder)[0] | parts | {"video_processor": None}
-    for_images = type(kind.__name__, (kind,), {"get_attributes": staticmethod(lambda: [*parts])})
+    # MiniCPM-V's processor reads two settings of its video processor, whatever the input.
+    video = SimpleNamespace(slice_mode=False, downsample_mode=None)
+    others = {"video_processor": video, "feature_extractor": None}
+    given = kind.get_processor_dict(folder)[0] | parts | others
+    unchecked = {"check_argument_for_proper_class": lambda *_: None}
+    for_images = type(kind.__name__, (kind,), unchecked)
     return for_images(**{name: value for name, value in given.items() if name in accepted})

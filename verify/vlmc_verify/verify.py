@@ -1,17 +1,16 @@
 """Runs conversations through an artifact and through transformers, and compares each stage."""
 
 from collections.abc import Mapping, Sequence
+from math import prod
 from typing import Any
 
 from PIL import Image, ImageDraw
 
-from vlmc.artifact.manifest import NativeResolution, SingleTile
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.errors import VlmcError
-from vlmc.images.layouts.tiled import SplitPlan
 from vlmc.images.patches import normalized_pixels
-from vlmc.images.prepare import NATIVE_DEFAULT_TOKENS
+from vlmc.images.prepare import PreparedImage, plan_image
 from vlmc.progress import Progress
 from vlmc.prompt.messages import Message, read_messages
 from vlmc.prompt.pages import with_pages
@@ -23,6 +22,7 @@ from vlmc_verify.report import Report
 from vlmc_verify.stages import Outcome
 
 ANSWER_TOKENS = 32
+_SOFT_TOKENS = (70, 140, 280, 560, 1120)  # the only budgets that Gemma 4's processor takes
 _UNEVEN_CHUNKS = (1, 33, 3, 100, 7)
 _TEXT_QUESTION = "In 1969, 3 people flew 384,400 km to the Moon. Explain why that's hard:\n\n- café"
 _IMAGE_QUESTION = "Describe what you see in detail."
@@ -100,19 +100,35 @@ def _image_settings(
     if not plans:
         return {}
     layout, processor = plans[0].recipe.layout, reference.processor.image_processor
-    if isinstance(layout, NativeResolution) and hasattr(processor, "merge_size"):
+    if hasattr(processor, "merge_size") and layout.default_cap:
         unit = processor.patch_size * processor.merge_size
-        most = min(processor.size["longest_edge"], (budget or NATIVE_DEFAULT_TOKENS) * unit**2)
+        most = min(processor.size["longest_edge"], (budget or layout.default_cap) * unit**2)
         least = min(processor.size["shortest_edge"], most)
         return {"size": {"shortest_edge": least, "longest_edge": most}}
-    if budget is None or isinstance(layout, SingleTile):
+    if budget is None:
         return {}
-    splits = [plan for plan in plans if isinstance(plan, SplitPlan)]
-    edges = {max(plan.scaled) if plan.columns * plan.rows > 1 else None for plan in splits}
-    if len(edges) != 1:
+    first, *others = (_matching_settings(processor, image, budget) for image in prompt.images)
+    if first is None or any(other != first for other in others):
         raise VlmcError("transformers has no setting that matches this --max-image-tokens")
-    [edge] = edges
-    return {"size": {"longest_edge": edge}} if edge else {"do_image_splitting": False}
+    return first
+
+
+def _matching_settings(processor: Any, image: PreparedImage, budget: int) -> dict[str, Any] | None:
+    plan = image.plan
+    if hasattr(processor, "do_image_splitting"):
+        if len(plan.tiles) == 1:
+            return {"do_image_splitting": False}
+        return {"size": {"longest_edge": max(plan.source_size(image.original_size))}}
+    if hasattr(processor, "max_soft_tokens"):
+        fitting = [tokens for tokens in _SOFT_TOKENS if tokens <= budget]
+        return {"max_soft_tokens": fitting[-1]} if fitting else None
+    if hasattr(processor, "max_slice_nums"):
+        (width, height), side = image.original_size, processor.scale_resolution
+        for most in range(processor.max_slice_nums, 0, -1):
+            grid = processor.get_sliced_grid((height, width), most, side)
+            if 1 + (prod(grid) if grid else 0) == len(plan.tiles):
+                return {"max_slice_nums": most}
+    return {} if plan == plan_image(plan.recipe, image.original_size, None) else None
 
 
 def _test_card() -> Image.Image:

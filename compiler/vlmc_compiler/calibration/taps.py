@@ -84,10 +84,10 @@ class Taps:
         activation: Activation,
         down: Matrix,
         *,
-        shared: Array,
+        shared: Array | None,
         residual: Array,
     ) -> Array:
-        best, expert = jax.lax.top_k(scores[:, :-1], chosen)
+        best, expert = jax.lax.top_k(scores[:, : up.shape[0]], chosen)
 
         def product(rows: Array, weights: Array) -> Array:
             flat = _by_expert(rows.reshape(expert.size, -1), expert.ravel(), weights)
@@ -96,7 +96,7 @@ class Taps:
         hidden = self._tap(up, x[:, None].repeat(chosen, axis=1), product)
         results = self._tap(down, ops.activate(hidden, activation, up.gated), product)
         routed = jnp.einsum("rc,rcd->rd", jax.nn.softmax(best), results)
-        return residual + routed + jax.nn.sigmoid(scores[:, -1:]) * shared
+        return residual + ops.with_shared_expert(routed, scores, shared)
 
     def _tap(self, matrix: Matrix, x: Array, product: Callable[[Array, Array], Array]) -> Array:
         y = product(x, self.value(matrix))

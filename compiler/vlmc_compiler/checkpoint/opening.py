@@ -9,6 +9,7 @@ from pydantic import ValidationError
 
 from vlmc.artifact import manifest
 from vlmc.errors import VlmcError, describe_invalid
+from vlmc.layouts.recipe import ImageRecipe
 from vlmc_compiler.checkpoint.chat import TextAssets, read_text_assets
 from vlmc_compiler.checkpoint.gguf import from_gguf, widening_notices
 from vlmc_compiler.checkpoint.hf import check_settings, read_source, read_tensors
@@ -29,7 +30,7 @@ class Checkpoint:
     architecture: str
     origin: manifest.Source
     graphs: VisionLanguageModel
-    recipe: manifest.ImageRecipe
+    recipe: ImageRecipe
     text: TextAssets
     default_quant: Quant
     notices: list[str]
@@ -78,7 +79,7 @@ def _assemble(
         source.config.text("model_type"),
         located.origin,
         graphs,
-        manifest.ImageRecipe.model_validate(graphs.recipe),
+        ImageRecipe.model_validate(graphs.recipe),
         read_text_assets(settings, source, graphs.image_token, graphs.decoder.table.outputs),
         "kept" if is_quantized else if_unquantized,
         notices,

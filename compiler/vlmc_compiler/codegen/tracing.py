@@ -7,20 +7,22 @@ import jax
 from jax import Array, ShapeDtypeStruct
 
 from vlmc.artifact import manifest
-from vlmc.artifact.manifest import Entry, ImageRecipe, Tensor
+from vlmc.artifact.manifest import Entry, Tensor
+from vlmc.layouts.recipe import ImageRecipe
 from vlmc_compiler.codegen.backend import Backend
 from vlmc_compiler.codegen.calls import Calls
 from vlmc_compiler.codegen.linking import link
 from vlmc_compiler.weights.formats import ceil_div
 from vlmc_compiler.weights.recipe import QuantRecipe
-from vlmc_graphs.batch import PAGE_ROWS, Rows, State
+from vlmc_graphs import ops
+from vlmc_graphs.batch import PAGE_ROWS, STEP_ROWS, TOKEN_TILE, Rows, State
 from vlmc_graphs.decoder import Decoder, Wanted
 from vlmc_graphs.lowering import lowered_by
 from vlmc_graphs.vit import Tower
 
-LANGUAGE_BUCKETS = (4, 32, 256)
+LANGUAGE_BUCKETS = (4, 32, STEP_ROWS)
 STEP_SEQUENCES = 32
-_SMALLEST_PATCH_BUCKET = 256
+_DRAFT_TILES = 1024  # the most that a draft scores
 _WHOLE_BUCKETS = 3  # beyond these, a whole block of the tower would stop every stream for too long
 
 Graph = Callable[[Mapping[str, Array]], Mapping[str, Array]]
@@ -58,14 +60,13 @@ class Tracer:
 
 def trace_language(tracer: Tracer, decoder: Decoder, row_width: int) -> manifest.Language:
     layers = []
-    for layer in decoder.layers:
-        mixer = layer.mixer
-        halves = mixer.storage == "paged" and tracer.recipe.is_quantized
+    for storage, shapes in decoder.states():
+        halves = storage != "recurrent" and tracer.recipe.is_quantized
         tensors = tuple(
             Tensor(name=name, dtype="float16" if halves else "float32", shape=shape)
-            for name, shape in mixer.state_shapes().items()
+            for name, shape in shapes.items()
         )
-        layers.append(manifest.LayerState(storage=mixer.storage, tensors=tensors))
+        layers.append(manifest.LayerState(storage=storage, tensors=tensors))
     buckets = []
     for rows in LANGUAGE_BUCKETS:
         tokens, embeddings = _int32("tokens", rows), _float32("embeddings", rows, row_width)
@@ -89,6 +90,7 @@ def trace_language(tracer: Tracer, decoder: Decoder, row_width: int) -> manifest
         positions="multimodal" if decoder.rope.is_multimodal else "linear",
         layers=tuple(layers),
         buckets=tuple(buckets),
+        draft_head=_trace_draft(tracer, decoder, layers[-2]) if decoder.draft_head else None,
     )
 
 
@@ -101,42 +103,80 @@ def _trace_step(
 ) -> Entry:
     rows = first.shape[0]
     sequences = min(rows, STEP_SEQUENCES)
-    inputs = [
-        first,
+    has_slots = any(layer.storage != "paged" for layer in layers)
+    slots = _int32("row_slots", rows) if has_slots else _int32("slots", sequences)  # never read
+    wanted = [_int32("wanted_live", 1), _int32("wanted_rows", sequences)]
+    places = [*_places(decoder, rows, sequences), slots]
+    pools = [_declared_pools(layer, depth) for depth, layer in enumerate(layers)]
+    flat_pools = [pool for own in pools for pool in own]
+
+    def step(given: Mapping[str, Array]) -> dict[str, Array]:
+        logits, states = spec(
+            given[first.name],
+            Rows(*(given[tensor.name] for tensor in places)),
+            Wanted(*(given[tensor.name] for tensor in wanted)),
+            [tuple(given[pool.name] for pool in own) for own in pools],
+        )
+        updated = zip(flat_pools, jax.tree.leaves(states), strict=True)
+        return {"logits": logits} | {pool.name: array for pool, array in updated}
+
+    inputs = (first, *places, *wanted)
+    entry = tracer.trace(f"{first.name}_{rows}", step, [*inputs, *flat_pools])
+    return Entry(function=entry.function, inputs=inputs, outputs=entry.outputs[:1])
+
+
+def _trace_draft(
+    tracer: Tracer, decoder: Decoder, cache: manifest.LayerState
+) -> manifest.DraftHead:
+    """It takes one row, in the smallest bucket so as to share that bucket's kernels."""
+    rows, tiles = LANGUAGE_BUCKETS[0], ceil_div(decoder.table.outputs, TOKEN_TILE)
+    places, pools = _places(decoder, rows, 1), _declared_pools(cache, 0)
+    inputs = (
+        _int32("tokens", rows),
+        _float32("hidden", rows, decoder.width),
+        *places,
+        _int32("tiles", min(tiles, _DRAFT_TILES)),
+        _int32("tiles_live", 1),
+    )
+
+    def draft(given: Mapping[str, Array]) -> dict[str, Array]:
+        live, sequence, index, position, pages = (given[tensor.name] for tensor in places)
+        batch = Rows(live, sequence, index, position, pages, slots=sequence)
+        state = tuple(given[pool.name] for pool in pools)
+        hidden, state = decoder.guess(given["tokens"], given["hidden"], batch, state)
+        logits = ops.score_tiles(hidden, decoder.head, given["tiles"], given["tiles_live"])
+        updated = {pool.name: array for pool, array in zip(pools, state, strict=True)}
+        return {"logits": logits, "hidden": hidden} | updated
+
+    traced = tracer.trace("draft", draft, [*inputs, *pools])
+    entry = Entry(function=traced.function, inputs=inputs, outputs=traced.outputs[:2])
+    return manifest.DraftHead(entry=entry, tile=TOKEN_TILE)
+
+
+def _places(decoder: Decoder, rows: int, sequences: int) -> list[Tensor]:
+    return [
         _int32("live", 1),
         _int32("sequence", rows),
         _int32("cache_index", rows),
         _int32("position", rows, 3),
         _int32("pages", sequences, ceil_div(decoder.context, PAGE_ROWS)),
-        _int32("slots", sequences),
-        _int32("wanted_live", 1),
-        _int32("wanted_rows", sequences),
     ]
-    # A pool is declared as its first page. Its real size is the runtime's choice, and declaring
-    # it dynamic would make IREE record the step's commands anew on every call.
-    pools = [
+
+
+def _declared_pools(layer: manifest.LayerState, depth: int) -> list[Tensor]:
+    """A pool is declared as its first page.
+
+    Its real size is the runtime's choice, and declaring it dynamic would make IREE record the
+    step's commands anew on every call.
+    """
+    return [
         Tensor(name=f"{tensor.name}{depth}", dtype=tensor.dtype, shape=(1, *tensor.shape))
-        for depth, layer in enumerate(layers)
         for tensor in layer.tensors
     ]
 
-    def step(given: Mapping[str, Array]) -> dict[str, Array]:
-        state = [given[pool.name] for pool in pools]
-        logits, states = spec(
-            given[first.name],
-            Rows(*(given[name] for name in Rows._fields)),
-            Wanted(*(given[name] for name in Wanted._fields)),
-            list(zip(state[::2], state[1::2], strict=True)),
-        )
-        updated = zip(pools, jax.tree.leaves(states), strict=True)
-        return {"logits": logits} | {pool.name: array for pool, array in updated}
-
-    entry = tracer.trace(f"{first.name}_{rows}", step, [*inputs, *pools])
-    return Entry(function=entry.function, inputs=tuple(inputs), outputs=entry.outputs[:1])
-
 
 def trace_vision(tracer: Tracer, tower: Tower, recipe: ImageRecipe, token: int) -> manifest.Vision:
-    sizes = _patch_buckets(recipe)
+    sizes = recipe.layout.patch_buckets(recipe)
     buckets = [_trace_whole(tracer, tower, recipe, rows) for rows in sizes[:_WHOLE_BUCKETS]]
     if len(sizes) > _WHOLE_BUCKETS:
         buckets.append(_trace_sliced(tracer, tower, recipe, sizes[-1], buckets[-1].rows))
@@ -159,7 +199,7 @@ def _trace_sliced(
     tracer: Tracer, tower: Tower, recipe: ImageRecipe, rows: int, slice_rows: int
 ) -> manifest.VisionBucket:
     """Attention takes one head of all the rows, and every other stage a slice of the rows."""
-    heads = tower.blocks[0].attention.heads
+    heads = tower.blocks[0].heads
     known = _host_inputs(recipe, slice_rows) | {
         "head": _float32("head", rows, 3 * heads.head_dim),
         "ranges": _int32("ranges", rows, 2),
@@ -191,15 +231,6 @@ def _host_inputs(recipe: ImageRecipe, rows: int) -> dict[str, Tensor]:
         _int32("windows", rows, 2),
     )
     return {tensor.name: tensor for tensor in tensors}
-
-
-def _patch_buckets(recipe: ImageRecipe) -> list[int]:
-    if not isinstance(recipe.layout, manifest.NativeResolution):
-        return [recipe.class_rows + (recipe.layout.tile // recipe.patch) ** 2]
-    buckets = [_SMALLEST_PATCH_BUCKET // 4 * recipe.merge**2]
-    while buckets[-1] * recipe.patch**2 < recipe.layout.max_pixels:
-        buckets.append(4 * buckets[-1])
-    return buckets
 
 
 def _int32(name: str, *shape: int) -> Tensor:

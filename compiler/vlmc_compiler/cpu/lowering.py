@@ -17,12 +17,23 @@ from vlmc_compiler.cpu.kernels.int8_attention import AttendInt8
 from vlmc_compiler.cpu.kernels.int8_keys import Int8Pages, StoreInt8Keys
 from vlmc_compiler.cpu.kernels.matmul import Matmul, MatmulSpec, ShortMatmul
 from vlmc_compiler.cpu.kernels.rows import NormSpec, PrepareRows
+from vlmc_compiler.cpu.kernels.slots import PreviousRows
 from vlmc_compiler.cpu.kernels.softmax import partial_size
+from vlmc_compiler.cpu.kernels.token_tiles import ScoreTiles
 from vlmc_compiler.cpu.row_layout import RowLayout, rows_for
 from vlmc_compiler.weights.formats import ceil_div
 from vlmc_compiler.weights.pack import Parameter
 from vlmc_compiler.weights.recipe import QuantRecipe
-from vlmc_graphs.batch import PAGE_ROWS, Activation, DeltaHeads, Heads, Rotation, Rows, State
+from vlmc_graphs.batch import (
+    PAGE_ROWS,
+    TOKEN_TILE,
+    Activation,
+    DeltaHeads,
+    Heads,
+    Rotation,
+    Rows,
+    State,
+)
 from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
 
 SHORT_ROWS = 4  # buckets up to this size get the kernels that save dispatches
@@ -69,6 +80,14 @@ class CpuLowering:
         rows = _Activations.plain(x)
         return self._matmul(rows, live, layer, norm, activation, residual).array
 
+    def score_tiles(self, x: Array, head: Linear, tiles: Array, count: Array) -> Array:
+        matrix, one = head.matrix, count.clip(max=1)
+        layout = self._rows_for(matrix)
+        spec = MatmulSpec(self.isa, self.recipe.layout(matrix), layout, RowLayout(matrix.outputs))
+        operands = {"x": self._prepare(x, one, layout, None), "weights": self._packed(matrix)}
+        y = result("f32", len(tiles), TOKEN_TILE)
+        return self._run(ScoreTiles(spec), count=count, tiles=tiles, **operands, y=y)
+
     def mlp(
         self,
         x: Array,
@@ -88,6 +107,7 @@ class CpuLowering:
     def segment_attention(
         self, x: Array, live: Array, heads: Heads, rotation: Rotation | None, segments: Array | None
     ) -> Array:
+        assert heads.value_norm is None
         context: Literal["all", "segments"] = "all" if segments is None else "segments"
         spec = replace(_attention_spec(heads, rotation), context=context)
         store: Kernel
@@ -113,29 +133,31 @@ class CpuLowering:
     def paged_attention(
         self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
     ) -> tuple[Array, State]:
-        spec = replace(
-            _attention_spec(heads, rotation),
-            context="paged",
-            element=f"f{8 * state[0].dtype.itemsize}",
-            table_width=rows.pages.shape[1],
-        )
-        placed = _places(rows) | {"pages": rows.pages, "x": x}
-        shared = placed | rotation._asdict()
-        pools = {"keys": state[0], "values": state[1]}
-        y = result("f32", len(x), heads.q_heads * heads.head_dim)
         if len(x) <= SHORT_ROWS:
-            norms = self._norm(heads.query_norm, "q_norm") | self._norm(heads.key_norm, "k_norm")
-            partials = result("f32", len(x), split_count(spec), heads.q_heads, partial_size(spec))
-            written = self.calls.dispatch(
-                AttendSplits(self.isa, spec), len(x), **shared, **norms, **pools, partials=partials
-            )
-            mixed = self._run(MergeSplits(spec), **placed, partials=written["partials"], y=y)
-            return mixed, (written["keys"], written["values"])
-        k_norm = self._norm(heads.key_norm, "k_norm")
-        pools = self.calls.dispatch(StoreKeys(spec), len(x), **shared, **k_norm, **pools)
-        q_norm = self._norm(heads.query_norm, "q_norm")
-        mixed = self._run(Attend(self.isa, spec), **shared, **q_norm, **pools, y=y)
-        return mixed, (pools["keys"], pools["values"])
+            return self._attend_splits(x, rows, heads, rotation, state, has_keys=True)
+        spec = _paged_spec(heads, rows, rotation, state)
+        state = self._store(spec, x, rows, heads, rotation, state)
+        return self._attend(spec, x, rows, heads, rotation, state), state
+
+    def store_keys(
+        self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
+    ) -> State:
+        spec = replace(_paged_spec(heads, rows, rotation, state), q_heads=0)
+        return self._store(spec, x, rows, heads, rotation, state)
+
+    def attend_stored(
+        self, x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
+    ) -> Array:
+        if len(x) <= SHORT_ROWS:
+            return self._attend_splits(x, rows, heads, rotation, state, has_keys=False)[0]
+        spec = replace(_paged_spec(heads, rows, rotation, state), has_keys=False)
+        return self._attend(spec, x, rows, heads, rotation, state)
+
+    def previous_rows(self, x: Array, rows: Rows, last: Array) -> tuple[Array, Array]:
+        operands = _places(rows) | {"slots": rows.slots, "x": x, "last": last}
+        y = result("f32", *x.shape)
+        written = self.calls.dispatch(PreviousRows(x.shape[1]), len(x), **operands, y=y)
+        return written["y"], written["last"]
 
     def gated_delta(
         self, x: Array, rows: Rows, heads: DeltaHeads, state: State
@@ -177,10 +199,10 @@ class CpuLowering:
         activation: Activation,
         down: Matrix,
         *,
-        shared: Array,
+        shared: Array | None,
         residual: Array,
     ) -> Array:
-        route, count = Route(up.shape[0], chosen), len(x) * chosen
+        route, count = Route(up.shape[0], chosen, shared is not None), len(x) * chosen
         routing = self.calls.dispatch(
             route,
             len(x),
@@ -221,6 +243,40 @@ class CpuLowering:
             residual=residual,
             y=result("f32", *x.shape),
         )
+
+    def _store(
+        self, spec: AttentionSpec, x: Array, rows: Rows, heads: Heads, turn: Rotation, state: State
+    ) -> State:
+        operands = _paged_operands(x, rows, heads, turn, state) | self._key_norms(heads)
+        pools = self.calls.dispatch(StoreKeys(spec), len(x), **operands)
+        return pools["keys"], pools["values"]
+
+    def _attend(
+        self, spec: AttentionSpec, x: Array, rows: Rows, heads: Heads, turn: Rotation, state: State
+    ) -> Array:
+        operands = _paged_operands(x, rows, heads, turn, state)
+        q_norm = self._norm(heads.query_norm, "q_norm")
+        y = result("f32", len(x), heads.q_heads * heads.head_dim)
+        return self._run(Attend(self.isa, spec), **operands, **q_norm, y=y)
+
+    def _attend_splits(
+        self, x: Array, rows: Rows, heads: Heads, turn: Rotation, state: State, has_keys: bool
+    ) -> tuple[Array, State]:
+        spec = replace(_paged_spec(heads, rows, turn, state), has_keys=has_keys)
+        operands = _paged_operands(x, rows, heads, turn, state)
+        norms = self._norm(heads.query_norm, "q_norm") | (
+            self._key_norms(heads) if has_keys else {}
+        )
+        partials = result("f32", len(x), split_count(spec), heads.q_heads, partial_size(spec))
+        written = operands | self.calls.dispatch(
+            AttendSplits(self.isa, spec), len(x), **operands, **norms, partials=partials
+        )
+        placed = _places(rows) | {name: written[name] for name in ("pages", "x", "partials")}
+        y = result("f32", len(x), heads.q_heads * heads.head_dim)
+        return self._run(MergeSplits(spec), **placed, y=y), (written["keys"], written["values"])
+
+    def _key_norms(self, heads: Heads) -> dict[str, Array]:
+        return self._norm(heads.key_norm, "k_norm") | self._norm(heads.value_norm, "v_norm")
 
     def _matmul(
         self,
@@ -280,13 +336,36 @@ def _places(rows: Rows) -> dict[str, Array]:
     return {"live": rows.live, "sequence": rows.sequence, "cache_index": rows.cache_index}
 
 
+def _paged_operands(
+    x: Array, rows: Rows, heads: Heads, rotation: Rotation, state: State
+) -> dict[str, Array]:
+    pools = {
+        "pages": rows.slots if heads.ring else rows.pages,
+        "keys": state[0],
+        "values": state[1],
+    }
+    return _places(rows) | {"x": x} | rotation._asdict() | pools
+
+
+def _paged_spec(heads: Heads, rows: Rows, rotation: Rotation, state: State) -> AttentionSpec:
+    return replace(
+        _attention_spec(heads, rotation),
+        context="paged",
+        element=f"f{8 * state[0].dtype.itemsize}",
+        table_width=rows.pages.shape[1],
+        first_key=heads.first_key,
+        ring_pages=heads.ring_pages if heads.ring else 0,
+        value_norm=_norm_spec(heads.value_norm),
+    )
+
+
 def _attention_spec(heads: Heads, rotation: Rotation | None) -> AttentionSpec:
     return AttentionSpec(
         heads.q_heads,
         heads.kv_heads,
         heads.head_dim,
         rotated_pairs=rotation.cos.shape[1] if rotation else 0,
-        norm=_norm_spec(heads.key_norm),
+        norm=_norm_spec(heads.query_norm),
         gated=heads.gated,
         element="f32",
         context="all",

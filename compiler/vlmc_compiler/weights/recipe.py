@@ -57,15 +57,16 @@ class QuantRecipe:
         # A rounding error in a router's score picks another expert.
         if self.quant == "f32" or matrix.role == "router":
             return F32
+        is_uncalibrated = self.is_tower or matrix.depth == self.layers  # the latter is a draft head
         if self.quant in ("kept", "float"):
             stored = {_stored_format(part) for part, _ in matrix.placed_parts()}
             if any(isinstance(format, BlockFormat) for format in stored):
                 return None
             # An unquantised tower would take most of a quantised model's time.
-            if not (self.is_quantized and self.is_tower):
+            if not (self.is_quantized and is_uncalibrated):
                 return stored.pop() if len(stored) == 1 else F32
         # A tower is bound by arithmetic and not by memory, so fewer bits would gain it nothing.
-        if self.quant in LOW_BITS and not self.is_tower:
+        if self.quant in LOW_BITS and not is_uncalibrated:
             bits = self.bits.get(matrix.name, LOW_BITS[self.quant])
             if bits < 8:
                 return low_bit_format(bits)

@@ -2,7 +2,16 @@
 
 from collections.abc import Callable
 
-from vlmc_graphs.families import llava, paddleocr_vl, qwen2_vl, qwen3_5, qwen3_vl, smolvlm
+from vlmc_graphs.families import (
+    gemma4,
+    llava,
+    minicpm_v,
+    paddleocr_vl,
+    qwen2_vl,
+    qwen3_5,
+    qwen3_vl,
+    smolvlm,
+)
 from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.source import Source
 
@@ -15,9 +24,12 @@ FAMILIES: dict[str, Callable[[Source], VisionLanguageModel]] = {
     "qwen2_vl": qwen2_vl.read,
     "qwen2_5_vl": qwen2_vl.read_2_5,
     "qwen3_vl": qwen3_vl.read,
+    "qwen3_vl_moe": qwen3_vl.read_moe,
     "qwen3_5": qwen3_5.read,
     "qwen3_5_moe": qwen3_5.read_moe,
     "paddleocr_vl": paddleocr_vl.read,
+    "minicpmv4_6": minicpm_v.read,
+    "gemma4": gemma4.read,
 }
 
 

@@ -5,14 +5,17 @@ from dataclasses import replace
 import numpy as np
 
 from vlmc_graphs.batch import DeltaHeads, Heads
+from vlmc_graphs.draft_head import DraftHead
 from vlmc_graphs.families import qwen3_vl
 from vlmc_graphs.layers import DeltaNet, Mixer, MixtureOfExperts
 from vlmc_graphs.model import VisionLanguageModel
-from vlmc_graphs.readers.common import activation, gated_mlp
+from vlmc_graphs.readers.common import gated_mlp
+from vlmc_graphs.readers.experts import routed_experts
+from vlmc_graphs.readers.rotary import Axes
 from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.readers.text import TextReader
-from vlmc_graphs.weights import Linear, Matrix, Norm, Values, Weight, fuse, join, stack_rows
+from vlmc_graphs.weights import Linear, Norm, fuse
 
 _TEXT_DEFAULTS = {"rms_norm_eps": 1e-6, "head_dim": 256, "partial_rotary_factor": 0.25}
 
@@ -25,16 +28,25 @@ def read_moe(source: Source) -> VisionLanguageModel:
     return _read(source, _HybridExperts)
 
 
-def _read(source: Source, reader: type["_Hybrid"]) -> VisionLanguageModel:
-    source.tensors.ignore("mtp.*")  # the multi-token prediction head
-    source.config.section("vision_config").require("deepstack_visual_indexes", [])
+def text_reader(source: Source, axes: Axes, kind: type["_Hybrid"] | None = None) -> "_Hybrid":
     text = source.text.with_defaults(**_TEXT_DEFAULTS)
     text.require("attn_output_gate", True)
     text.require("attention_bias", False)
     text.require("mlp_only_layers", [])
     text.require("hidden_act", "silu")
-    decoder = reader(text, "interleaved", head_norms=True)
-    return qwen3_vl.assemble(source, decoder, [], source.image_token(248056))
+    return (kind or _Hybrid)(text, axes, head_norms=True)
+
+
+def _read(source: Source, kind: type["_Hybrid"]) -> VisionLanguageModel:
+    source.config.section("vision_config").require("deepstack_visual_indexes", [])
+    reader = text_reader(source, "interleaved", kind)
+    model = qwen3_vl.assemble(source, reader, [], source.image_token(248056))
+    mtp = source.tensors.under("mtp", "model.mtp")
+    if mtp.has("fc.weight") and not reader.text.flag("mtp_use_dedicated_embeddings"):
+        head = reader.draft_head(replace(mtp, depth=len(model.decoder.layers)))
+        model = replace(model, decoder=replace(model.decoder, draft_head=head))
+    mtp.ignore("*")  # a head that we cannot use changes no answer
+    return model
 
 
 class _Hybrid(TextReader):
@@ -56,6 +68,31 @@ class _Hybrid(TextReader):
         rows = np.arange(both.matrix.outputs).reshape(heads.q_heads, 2, heads.head_dim)
         queries, gates = (Linear(both.matrix.take(rows[:, half].ravel())) for half in (0, 1))
         return [queries, keys, values, gates]
+
+    def draft_head(self, mtp: Tensors) -> DraftHead:
+        layer, width = mtp.under("layers.0"), self.width
+        norm = self.norm(layer, "input_layernorm")
+        attention = self.attention(layer.under("self_attn"), norm, gated=True)
+        queries, keys, values, gates = map(Linear, attention.project.matrix.fused)
+        joining = mtp.matrix("fc.weight", width, 2 * width)
+
+        def half(name: str, start: int) -> Linear:
+            columns = joining.map(lambda w: w[:, start : start + width], width, width)
+            return Linear(replace(columns, name=f"{joining.name}.{name}"))
+
+        return DraftHead(
+            self.norm(mtp, "pre_fc_norm_embedding"),
+            half("embedding", 0),
+            self.norm(mtp, "pre_fc_norm_hidden"),
+            half("hidden", width),
+            norm,
+            fuse([keys, values], "mixer_in"),
+            fuse([queries, gates], "mixer_in"),
+            replace(attention.heads, first_key=1),
+            attention.out,
+            self.feed_forward(layer.under("mlp"), self.norm(layer, "post_attention_layernorm")),
+            self.norm(mtp, "norm"),
+        )
 
     def _delta_net(self, tensors: Tensors, norm: Norm) -> DeltaNet:
         text, width = self.text, self.width
@@ -84,52 +121,12 @@ class _Hybrid(TextReader):
 
 class _HybridExperts(_Hybrid):
     def feed_forward(self, mlp: Tensors, norm: Norm) -> MixtureOfExperts:
-        text, width = self.text, self.width
-        count, inner = text.size("num_experts"), text.size("moe_intermediate_size")
-        chosen = text.size("num_experts_per_tok")
-        if chosen > count:
-            raise text.error("num_experts_per_tok", f"exceeds the {count} experts")
-        shared_inner, act = text.size("shared_expert_intermediate_size"), activation(text, "silu")
-        gates = [
-            mlp.linear("gate", count, width, False),
-            mlp.linear("shared_expert_gate", 1, width, False),
-        ]
-        experts = mlp.under("experts")
-        if experts.has("0.gate_proj.weight"):
-            up = _stack(experts, count, ("gate_proj", "up_proj"), inner, width)
-            down = _stack(experts, count, ("down_proj",), width, inner)
-        elif experts.has("gate_proj"):  # as MLX and GGUF files have them
-            halves = [
-                experts.matrix(f"{half}_proj", count, inner, width) for half in ("gate", "up")
-            ]
-            up = stack_rows(halves, "expert_up", gated=True)
-            down = experts.matrix("down_proj", count, width, inner)
-        else:
-            up = experts.matrix("gate_up_proj", count, 2 * inner, width)
-            down = experts.matrix("down_proj", count, width, inner)
-        shared = gated_mlp(mlp.under("shared_expert"), norm, shared_inner, act, False)
-        return MixtureOfExperts(
-            replace(
-                shared,
-                up=shared.up.with_role("expert_up"),
-                down=shared.down.with_role("expert_down"),
-            ),
-            fuse(gates, "router"),
-            chosen,
-            replace(up, gated=True, role="expert_up"),
-            replace(down, role="expert_down"),
+        routed = routed_experts(self.text, mlp, norm)
+        inner = self.text.size("shared_expert_intermediate_size")
+        shared = gated_mlp(mlp.under("shared_expert"), norm, inner, routed.activation, False)
+        gate = mlp.linear("shared_expert_gate", 1, self.width, False)
+        return replace(
+            routed,
+            router=fuse([routed.router, gate], "router"),
+            shared=(shared.up.with_role("expert_up"), shared.down.with_role("expert_down")),
         )
-
-
-def _stack(tensors: Tensors, count: int, names: tuple[str, ...], rows: int, columns: int) -> Matrix:
-    parts: list[Weight] = [
-        tensors.weight(f"{expert}.{name}.weight", rows, columns)
-        for expert in range(count)
-        for name in names
-    ]
-    shape = (count, len(names) * rows, columns)
-
-    def load() -> Values:
-        return join([part.load() for part in parts]).reshape(shape)
-
-    return Matrix(f"{parts[0].name}+", shape, load, depth=tensors.depth)

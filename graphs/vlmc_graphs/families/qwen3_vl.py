@@ -1,13 +1,18 @@
-"""Qwen3-VL: interpolated learned positions, DeepStack, interleaved M-RoPE and Q/K norm."""
+"""Qwen3-VL, dense and MoE: interpolated positions, DeepStack, interleaved M-RoPE and Q/K norm."""
 
 from math import isqrt
 
+from vlmc_graphs.layers import FeedForward, MixtureOfExperts
 from vlmc_graphs.model import VisionLanguageModel
 from vlmc_graphs.readers.common import activation, plain_mlp
+from vlmc_graphs.readers.config import Config
+from vlmc_graphs.readers.experts import routed_experts
 from vlmc_graphs.readers.qwen_tower import EPS, QwenTowerReader
 from vlmc_graphs.readers.source import Source
+from vlmc_graphs.readers.tensors import Tensors
 from vlmc_graphs.readers.text import TextReader
 from vlmc_graphs.vit import Block, Projector, Tower
+from vlmc_graphs.weights import Norm
 
 _VISION_DEFAULTS = {
     "depth": 27,
@@ -23,9 +28,26 @@ _TOWERS = ("model.visual", "visual", "model.language_model.visual")
 
 
 def read(source: Source) -> VisionLanguageModel:
-    text = source.text.with_defaults(rms_norm_eps=1e-6, head_dim=128)
+    return _read(source, TextReader, source.text.with_defaults(head_dim=128))
+
+
+def read_moe(source: Source) -> VisionLanguageModel:
+    return _read(source, _Experts, source.text.with_defaults(rope_theta=500000.0))
+
+
+class _Experts(TextReader):
+    def feed_forward(self, mlp: Tensors, norm: Norm) -> FeedForward | MixtureOfExperts:
+        assert mlp.depth is not None
+        is_dense = mlp.depth in self.text.items("mlp_only_layers", int, [])
+        if is_dense or (mlp.depth + 1) % self.text.size("decoder_sparse_step", 1):
+            return super().feed_forward(mlp, norm)
+        return routed_experts(self.text, mlp, norm)
+
+
+def _read(source: Source, kind: type[TextReader], text: Config) -> VisionLanguageModel:
+    text = text.with_defaults(rms_norm_eps=1e-6)
     bias = text.flag("attention_bias")
-    reader = TextReader(text, "interleaved", bias, bias, head_norms=True)
+    reader = kind(text, "interleaved", bias, bias, head_norms=True)
     vision = source.config.section("vision_config")
     deepstack = vision.items("deepstack_visual_indexes", int, [8, 16, 24])
     if deepstack != sorted(set(deepstack)) or len(deepstack) > text.size("num_hidden_layers"):

@@ -1,10 +1,14 @@
 """Settings that towers and decoders spell alike."""
 
+from dataclasses import replace
+
+import numpy as np
+
 from vlmc_graphs.batch import Activation
 from vlmc_graphs.layers import FeedForward
 from vlmc_graphs.readers.config import Config
 from vlmc_graphs.readers.tensors import Tensors
-from vlmc_graphs.weights import Norm, fuse
+from vlmc_graphs.weights import Norm, Weight, fuse
 
 _ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
@@ -24,6 +28,16 @@ def head_size(config: Config, width: int, heads_key: str) -> int:
     if width % config.size(heads_key):
         raise config.error(heads_key, f"does not divide the width, {width}")
     return width // config.size(heads_key)
+
+
+def unit_norm(name: str, width: int, eps: float) -> Norm:
+    """An RMS norm that has no learned scale."""
+    return Norm("rms", eps, Weight(name, (width,), lambda: np.ones(width, np.float32)))
+
+
+def unscaled_query_norm(norm: Norm) -> Norm:
+    """For scores that are not divided by the root of the head's size, as ours always are."""
+    return replace(norm, scale=norm.scale.map(lambda scale: scale * np.float32(len(scale) ** 0.5)))
 
 
 def gated_mlp(mlp: Tensors, norm: Norm, inner: int, act: Activation, bias: bool) -> FeedForward:

@@ -75,20 +75,18 @@ class SiglipReader:
         self.tensors.ignore(*(f"encoder.layers.{depth}.*" for depth in range(count, self.depth)))
         return [self._block(f"encoder.layers.{depth}") for depth in range(count)]
 
-    def _block(self, name: str) -> Block:
-        layer, width, heads = self.tensors.under(name), self.width, self.width // self.head_size
+    def attention(self, layer: Tensors, norm: Norm) -> Attention:
+        width, count = self.width, self.width // self.head_size
         *qkv, out = (
             layer.linear(f"self_attn.{part}_proj", width, width, True)
             for part in ("q", "k", "v", "out")
         )
+        heads = Heads(count, count, self.head_size)
+        return Attention(norm, fuse(qkv, "mixer_in"), heads, out.with_role("mixer_out"))
+
+    def _block(self, name: str) -> Block:
+        layer = self.tensors.under(name)
         first, second = (self.norm(f"{name}.layer_norm{i}") for i in (1, 2))
         inner, act = self.vision.size("intermediate_size"), activation(self.vision, "gelu")
-        return Block(
-            Attention(
-                first,
-                fuse(qkv, "mixer_in"),
-                Heads(heads, heads, self.head_size),
-                out.with_role("mixer_out"),
-            ),
-            plain_mlp(layer.under("mlp"), second, inner, act, "fc"),
-        )
+        mlp = plain_mlp(layer.under("mlp"), second, inner, act, "fc")
+        return Block(self.attention(layer, first), mlp)

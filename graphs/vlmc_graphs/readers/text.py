@@ -11,7 +11,7 @@ from vlmc_graphs.readers.config import Config
 from vlmc_graphs.readers.rotary import Axes, read_rope
 from vlmc_graphs.readers.source import Source
 from vlmc_graphs.readers.tensors import Tensors
-from vlmc_graphs.weights import Linear, Norm, fuse
+from vlmc_graphs.weights import Linear, Matrix, Norm, fuse
 
 _LLAMA: dict[str, Any] = {
     "vocab_size": 32000,
@@ -56,13 +56,7 @@ class TextReader:
 
     def decoder(self, source: Source, body: Tensors, head: Tensors) -> Decoder:
         self.text.require("use_sliding_window", False)
-        table = body.matrix(
-            "embed_tokens.weight", self.text.size("vocab_size"), self.width, role="embedding"
-        )
-        # transformers ties if either level says so, but a stored head wins.
-        tied = source.config.flag("tie_word_embeddings") or self.text.flag("tie_word_embeddings")
-        stored = head.has("weight") or not tied
-        output = Linear(head.matrix("weight", *table.shape) if stored else table).with_role("head")
+        table, output = embedding_and_head(source, self.text, body, head)
         layers = []
         for depth in range(self.text.size("num_hidden_layers")):
             layer = body.decoder_layer(depth)
@@ -70,7 +64,7 @@ class TextReader:
             norm = self.norm(layer, "post_attention_layernorm")
             layers.append(Layer(mixer, self.feed_forward(layer.under("mlp"), norm)))
         return Decoder(
-            table if stored else output.matrix,
+            table,
             layers,
             self.norm(body, "norm"),
             output,
@@ -116,6 +110,18 @@ class TextReader:
     def feed_forward(self, mlp: Tensors, norm: Norm) -> FeedForward | MixtureOfExperts:
         inner = self.text.size("intermediate_size")
         return gated_mlp(mlp, norm, inner, activation(self.text, "silu"), self.mlp_bias)
+
+
+def embedding_and_head(
+    source: Source, text: Config, body: Tensors, head: Tensors
+) -> tuple[Matrix, Linear]:
+    shape = text.size("vocab_size"), text.size("hidden_size")
+    table = body.matrix("embed_tokens.weight", *shape, role="embedding")
+    # transformers ties if either level says so, but a stored head wins.
+    tied = source.config.flag("tie_word_embeddings") or text.flag("tie_word_embeddings")
+    stored = head.has("weight") or not tied
+    output = Linear(head.matrix("weight", *shape) if stored else table).with_role("head")
+    return table if stored else output.matrix, output
 
 
 def backbone(source: Source, default: str = "llama") -> TextReader:

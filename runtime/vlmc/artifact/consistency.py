@@ -6,7 +6,7 @@ Format 1 has no digest, so this is its only protection against an edit.
 from collections.abc import Iterable, Iterator
 from math import ceil
 
-from vlmc.artifact.manifest import Entry, Language, Manifest, NativeResolution, Tensor, Vision
+from vlmc.artifact.manifest import Entry, Language, Manifest, Tensor, Vision
 
 Claim = tuple[str, bool]  # a field, and whether the shapes bear it out
 
@@ -33,11 +33,15 @@ def find_contradiction(manifest: Manifest) -> str | None:
 
 def _language_claims(language: Language) -> Iterator[Claim]:
     for layer in language.layers:
-        if layer.storage == "paged":
-            # Keys are [heads, head_dim, page_rows], and values [heads, page_rows, head_dim].
+        if layer.storage != "recurrent":
+            # Keys end in [head_dim, page_rows], and values in [page_rows, head_dim].
             shapes = _shapes_by_name(*layer.tensors)
-            rows = shapes.get("keys", ())[2:] + shapes.get("values", ())[1:2]
+            rows = shapes.get("keys", ())[-1:] + shapes.get("values", ())[-2:-1]
             yield "language.page_rows", rows == (language.page_rows,) * 2
+            yield (
+                "a layer's storage",
+                (len(shapes.get("keys", ())) == 4) == (layer.storage == "ring"),
+            )
         else:
             yield "a layer's storage", "keys" not in _shapes_by_name(*layer.tensors)
 
@@ -47,12 +51,12 @@ def _language_claims(language: Language) -> Iterator[Claim]:
     for bucket in language.buckets:
         sequences = min(bucket.rows, language.sequences)
         yield "an entry's inputs", _names(bucket.embed.inputs) == ("tokens", "live")
-        yield "an entry's inputs", _names(bucket.tokens.inputs) == ("tokens", *_STEP_INPUTS)
-        yield "an entry's inputs", _names(bucket.embeddings.inputs) == ("embeddings", *_STEP_INPUTS)
+        yield "an entry's inputs", _step_names(bucket.tokens) == ("tokens", *_STEP_INPUTS)
+        yield "an entry's inputs", _step_names(bucket.embeddings) == ("embeddings", *_STEP_INPUTS)
         yield "a bucket's rows", _shapes(bucket.embed).get("tokens") == (bucket.rows,)
         for shapes in (_shapes(bucket.tokens), _shapes(bucket.embeddings)):
             yield "a bucket's rows", shapes.get("cache_index") == (bucket.rows,)
-            yield "language.sequences", shapes.get("slots") == (sequences,)
+            yield "language.sequences", shapes.get("wanted_rows") == (sequences,)
             yield "language.context", shapes.get("pages") == (sequences, pages)
             yield "language.vocabulary", shapes.get("logits") == (sequences, language.vocabulary)
 
@@ -77,19 +81,18 @@ def _vision_claims(vision: Vision) -> Iterator[Claim]:
         yield "a bucket's rows", shapes.get("head", (call_rows,))[0] == bucket.rows
         yield "vision.recipe.patch", patches[1:] == (3 * recipe.patch**2,)
         yield "vision.recipe.positions", ("taps" in shapes) == (recipe.positions is not None)
-        yield "a stage's outputs", ("newline" in shapes) == (recipe.layout.kind == "anyres")
+        yield "a stage's outputs", ("newline" in shapes) == recipe.layout.takes_newline
         yield "vision.recipe.window", "windows" not in shapes or recipe.window is not None
         for name in vision.features:
             yield "vision.features", name in shapes
             tokens = shapes.get(name, ())[:1]
             yield "vision.recipe.merge", tokens == (call_rows // recipe.merge**2,)
 
-    if isinstance(recipe.layout, NativeResolution):
-        covered = bucket_rows[-1] * recipe.patch**2
-        yield "vision.recipe.layout.max_pixels", recipe.layout.max_pixels <= covered
-    else:
-        rows = recipe.class_rows + (recipe.layout.tile // recipe.patch) ** 2
-        yield "vision.recipe.layout.tile", bucket_rows == [rows]
+    yield "vision.recipe.layout", bucket_rows[-1] == recipe.layout.patch_buckets(recipe)[-1]
+
+
+def _step_names(step: Entry) -> tuple[str, ...]:
+    return tuple(name.removeprefix("row_") for name in _names(step.inputs))
 
 
 def _names(tensors: Iterable[Tensor]) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from vlmc.artifact.consistency import find_contradiction
 from vlmc.artifact.manifest import WEIGHTS_FILE, Language, Manifest, Vision
 from vlmc.errors import VlmcError, describe_invalid
+from vlmc.layouts.recipe import LAYOUT_KINDS
 
 Fields = dict[str, Any]
 
@@ -19,14 +20,14 @@ IREE_VERSIONS = ("3.14.0",)
 # What `requires` may name. Whatever an earlier runtime would refuse or misread gets a name here.
 FEATURES = frozenset(
     {
-        "single-layout",
-        "split-layout",
-        "anyres-layout",
-        "native-layout",
+        *(f"{kind}-layout" for kind in LAYOUT_KINDS),
         "linear-positions",
         "multimodal-positions",
         "paged-state",
         "recurrent-state",
+        "ring-state",
+        "row-slots",
+        "draft-head",
         "sliced-tower",
     }
 )
@@ -38,6 +39,10 @@ def required_features(language: Language, vision: Vision) -> tuple[str, ...]:
     features |= {f"{language.positions}-positions", f"{vision.recipe.layout.kind}-layout"}
     if any(bucket.slice_rows for bucket in vision.buckets):
         features.add("sliced-tower")
+    if language.is_recurrent:
+        features.add("row-slots")
+    if language.draft_head:
+        features.add("draft-head")
     return tuple(sorted(features))
 
 

@@ -3,7 +3,10 @@
 import hashlib
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeInt, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveInt, model_validator
+
+from vlmc.layouts.recipe import ImageRecipe
+from vlmc.records import Record
 
 MANIFEST_FILE = "manifest.json"
 WEIGHTS_FILE = "weights.safetensors"
@@ -14,11 +17,6 @@ WORKER_STACK_BYTES = 2 << 20
 
 # A bare name, so that no manifest can point outside its artifact.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
-Colour = tuple[float, float, float]
-
-
-class Record(BaseModel):
-    model_config = ConfigDict(frozen=True, extra="forbid")
 
 
 class Tensor(Record):
@@ -42,7 +40,8 @@ class Entry(Record):
 
 
 class LayerState(Record):
-    storage: Literal["paged", "recurrent"]
+    # A ring is a slot that holds the pages of a sliding window, and reuses them in turn.
+    storage: Literal["paged", "recurrent", "ring"]
     tensors: tuple[Tensor, ...]  # of one page or one slot
 
 
@@ -53,6 +52,13 @@ class LanguageBucket(Record):
     embeddings: Entry
 
 
+class DraftHead(Record):
+    """Guesses a token. Its state is the last two layers: its cache, and the last hidden row."""
+
+    entry: Entry  # it also takes the pools of that cache
+    tile: PositiveInt  # tokens in each of the tiles that it is asked to score
+
+
 class Language(Record):
     vocabulary: PositiveInt
     context: PositiveInt
@@ -61,6 +67,18 @@ class Language(Record):
     positions: Literal["linear", "multimodal"]
     layers: tuple[LayerState, ...]
     buckets: tuple[LanguageBucket, ...] = Field(min_length=1)
+    draft_head: DraftHead | None = None
+
+    @property
+    def has_slots(self) -> bool:
+        """State in a slot cannot be cut at any row, so a prefix is of use only as a whole."""
+        return any(layer.storage != "paged" for layer in self.layers)
+
+    @property
+    def can_verify_drafts(self) -> bool:
+        """Format 1 has no way to keep recurrent state after each row."""
+        inputs = {tensor.name for tensor in self.buckets[0].tokens.inputs}
+        return "row_slots" in inputs or not self.is_recurrent
 
     @property
     def is_recurrent(self) -> bool:
@@ -74,65 +92,6 @@ class Language(Record):
             for layer in self.layers
             for tensor in layer.tensors
         ]
-
-
-class SingleTile(Record):
-    """The image becomes one square tile."""
-
-    kind: Literal["single"]
-    tile: PositiveInt
-    shortest_edge: PositiveInt | None  # scale to this and crop the centre; None stretches
-    pad_to_square: bool
-
-
-class SplitTiles(Record):
-    """A grid of tiles and then the whole image, each introduced by tokens."""
-
-    kind: Literal["split"]
-    tile: PositiveInt
-    longest_edge: PositiveInt
-    split: bool
-    separator: str
-    tile_label: str
-    whole_label: str
-
-
-class AnyResolution(Record):
-    """The whole image, then the best-fitting grid unpadded, with a newline after each line."""
-
-    kind: Literal["anyres"]
-    tile: PositiveInt
-    grids: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(min_length=1)  # (height, width)
-    max_tiles: PositiveInt | None  # shrink the features to about this many tiles' worth
-    only_when_alone: bool  # among several images, each becomes one padded tile
-
-
-class NativeResolution(Record):
-    """One tile in about the image's own size and shape."""
-
-    kind: Literal["native"]
-    min_pixels: PositiveInt
-    max_pixels: PositiveInt
-    enlarge_thin_sides: bool
-
-
-class PositionTable(Record):
-    side: PositiveInt
-    sampling: Literal["exact", "corners", "centres"]
-
-
-class ImageRecipe(Record):
-    layout: SingleTile | SplitTiles | AnyResolution | NativeResolution = Field(discriminator="kind")
-    resample: Literal[0, 1, 2, 3, 4, 5]  # Pillow's filter
-    rescale: float
-    mean: Colour
-    std: Colour
-    patch: PositiveInt
-    merge: PositiveInt = 1  # patches on a side of the block that becomes one token
-    window: PositiveInt | None = None  # blocks on a side of an attention window
-    positions: PositionTable | None = None
-    class_rows: Literal[0, 1] = 0  # rows that the tower takes before the patches
-    dropped_rows: Literal[0, 1] = 0  # leading rows of its output that the decoder does not take
 
 
 class VisionBucket(Record):
@@ -200,9 +159,10 @@ class Manifest(Record):
     vision: Vision
     text: Text
     builds: tuple[Build, ...] = Field(min_length=1)  # the preferred one first
-    matrices: dict[FileName, dict[str, str]] = {}  # each weights file's matrices and their formats
+    # Each weights file's matrices and their formats.
+    matrices: dict[FileName, dict[str, str]] = Field(default_factory=dict)
     files: dict[FileName, File]
-    extensions: dict[str, Any] = {}  # optional parts, which a runtime may ignore
+    extensions: dict[str, Any] = Field(default_factory=dict)  # a runtime may ignore these
 
     @property
     def identity(self) -> str:

@@ -25,6 +25,7 @@ class SequenceInput:
     slot: int
     wanted: int = 1  # how many of the last rows ask for logits
     embedded: Sequence[tuple[int, Floats]] = ()  # (first row, embeddings that replace tokens)
+    draft_slots: Sequence[int] = ()  # for the state after each of the last rows
 
 
 @dataclass(frozen=True)
@@ -45,28 +46,31 @@ class _BoundEntry:
         self._inputs = {tensor.name: device.allocate(tensor) for tensor in entry.inputs}
         self._call = device.bind(entry.function, [*self._inputs.values(), *pools], entry.outputs)
 
-    def __call__(self, inputs: Inputs, result_rows: int) -> Floats:
-        for name, values in inputs.items():
-            self._device.write(self._inputs[name], values)
-        [result] = self._call()
-        return self._device.read(result, stop=result_rows)
+    def __call__(self, inputs: Inputs, *result_rows: int) -> list[Floats]:
+        """Inputs that the entry does not take are passed over."""
+        for name in inputs.keys() & self._inputs.keys():
+            self._device.write(self._inputs[name], inputs[name])
+        results = zip(self._call(), result_rows, strict=True)
+        return [self._device.read(result, stop=rows) for result, rows in results]
 
 
 class LanguageExecutor:
     def __init__(self, device: Device[Any], language: Language, pages: int, slots: int) -> None:
         self.device, self.language = device, language
-        self.pools: dict[str, list[Any]] = {"paged": [], "recurrent": []}
+        self.pools: dict[str, list[Any]] = {"paged": [], "recurrent": []}  # rings are slots too
         state = []
         for layer in language.layers:
+            kind, count = ("paged", pages) if layer.storage == "paged" else ("recurrent", slots)
             for tensor in layer.tensors:
-                pool = device.allocate_pool(tensor, pages if layer.storage == "paged" else slots)
-                self.pools[layer.storage].append(pool)
-                state.append(pool)
+                state.append(device.allocate_pool(tensor, count))
+                self.pools[kind].append(state[-1])
         self._entries = {}
         for bucket in language.buckets:
             self._entries[bucket.embed.function] = _BoundEntry(device, bucket.embed)
             for step in (bucket.tokens, bucket.embeddings):
                 self._entries[step.function] = _BoundEntry(device, step, state)
+        if language.draft_head:
+            self._draft = _BoundEntry(device, language.draft_head.entry, self.pools["paged"][-2:])
 
     def copy_page(self, source: int, target: int) -> None:
         for pool in self.pools["paged"]:
@@ -94,7 +98,7 @@ class LanguageExecutor:
 
     def embed(self, tokens: Sequence[int]) -> Floats:
         entry = self._entries[self._bucket(len(tokens)).embed.function]
-        return entry(self._token_inputs(tokens), len(tokens))
+        return entry(self._token_inputs(tokens), len(tokens))[0]
 
     def step(self, batch: Sequence[SequenceInput]) -> Floats:
         """Returns the logits of the rows that ask, in order."""
@@ -107,7 +111,19 @@ class LanguageExecutor:
             entry = self._entries[bucket.tokens.function]
             inputs = self._token_inputs(tokens)
         layout = self._layout_inputs(batch, entry.shapes["pages"][1])
-        return entry({**inputs, **layout}, len(layout["wanted_rows"]))
+        return entry({**inputs, **layout}, len(layout["wanted_rows"]))[0]
+
+    def last_hidden(self, slot: int) -> Floats:
+        """The decoder's output for a sequence's last row, which a draft head keeps."""
+        return self.device.read(self.pools["recurrent"][-1], slot, slot + 1)
+
+    def guess(self, row: SequenceInput, hidden: Floats, tiles: Ints) -> tuple[Floats, Floats]:
+        """The draft head's logits for these tiles of tokens, and its own output."""
+        layout = self._layout_inputs([row], self._draft.shapes["pages"][1])
+        chosen = {"hidden": hidden, "tiles": tiles, "tiles_live": np.array([len(tiles)])}
+        inputs = {**self._token_inputs(row.tokens), **layout, **chosen}
+        logits, hidden = self._draft(inputs, len(tiles), 1)
+        return logits, hidden
 
     def _bucket(self, rows: int) -> LanguageBucket:
         return next(bucket for bucket in self.language.buckets if bucket.rows >= rows)
@@ -134,6 +150,7 @@ class LanguageExecutor:
         """Each row's sequence and place, each sequence's state, and the rows that want logits."""
         owners: list[int] = []
         cache_indices: list[int] = []
+        slots: list[int] = []
         wanted: list[int] = []
         pages = np.zeros((len(batch), table_width), np.int32)
         for number, sequence in enumerate(batch):
@@ -141,6 +158,8 @@ class LanguageExecutor:
             assert stop <= len(sequence.pages) * self.language.page_rows  # kernels check no bounds
             owners += [number] * len(sequence.tokens)
             cache_indices += range(sequence.start, stop)
+            slots += [sequence.slot] * (len(sequence.tokens) - len(sequence.draft_slots))
+            slots += sequence.draft_slots
             wanted += range(len(owners) - sequence.wanted, len(owners))
             pages[number, : len(sequence.pages)] = sequence.pages
         return {
@@ -148,7 +167,8 @@ class LanguageExecutor:
             "cache_index": np.array(cache_indices),
             "position": np.concatenate([sequence.positions for sequence in batch]),
             "pages": pages,
-            "slots": np.array([sequence.slot for sequence in batch]),
+            "slots": np.array([sequence.slot for sequence in batch]),  # format 1's
+            "row_slots": np.array(slots),
             "wanted_live": np.array([len(wanted)]),
             "wanted_rows": np.array(wanted),
         }

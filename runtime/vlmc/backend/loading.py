@@ -44,5 +44,7 @@ def _entries(manifest: Manifest) -> Iterator[tuple[Entry, Sequence[Tensor]]]:
     pools = manifest.language.declared_pools
     for bucket in manifest.language.buckets:
         yield from ((bucket.embed, ()), (bucket.tokens, pools), (bucket.embeddings, pools))
+    if head := manifest.language.draft_head:
+        yield head.entry, pools[-3:-1]
     for tower in manifest.vision.buckets:
         yield from ((stage, ()) for stage in tower.stages)

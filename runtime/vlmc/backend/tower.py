@@ -31,7 +31,7 @@ def run_tower(
         for _ in tower.run(stage):
             yield number / len(bucket.stages)
     features = [tower.read(name, rows // vision.recipe.merge**2) for name in vision.features]
-    has_newline = vision.recipe.layout.kind == "anyres"
+    has_newline = vision.recipe.layout.takes_newline
     return TileFeatures(np.hstack(features), tower.read("newline", None) if has_newline else None)
 
 

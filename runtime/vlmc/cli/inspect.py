@@ -70,6 +70,7 @@ def _facts(artifact: Artifact) -> dict[str, dict[str, Any]]:
             "image layout": vision.recipe.layout.kind,
             "positions": language.positions,
             "recurrent state": language.is_recurrent,
+            "draft head": language.draft_head is not None,
             "sequences in a step": language.sequences,
             "thinking": template.can_think,
             "tools": template.takes_tools,

@@ -52,7 +52,7 @@ Stop = Annotated[list[str] | None, Option(help="End the answer before this text.
 MaxImageTokens = Annotated[int | None, Option(help="The most tokens that one image may take.")]
 Think = Annotated[bool, Option("--think", help="Let a model that can think do so.")]
 Speculate = Annotated[
-    bool, Option(help="Guess ahead when an answer repeats earlier text. The answer is the same.")
+    bool, Option(help="Guess ahead, by lookup or a draft head. The answer is the same.")
 ]
 Threads = Annotated[int | None, Option(help="Default: one for each physical core.")]
 Context = Annotated[

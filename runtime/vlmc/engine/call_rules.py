@@ -1,4 +1,4 @@
-"""Writes a tool call's grammar in Lark, as JSON or in Qwen3.5's tags."""
+"""Writes a tool call's grammar in Lark, in each of the forms that models use."""
 
 import json
 from collections.abc import Iterator
@@ -41,6 +41,12 @@ def as_json(rule: str, function: Signature) -> list[str]:
     return [f'{rule}: {opening} {rule}_arguments "}}"', f"{rule}_arguments: {arguments}"]
 
 
+def as_named(rule: str, function: Signature) -> list[str]:
+    """Gemma 4's call:name, but with JSON after it, since its own spelling has no schemas."""
+    opening = literal(f"call:{function.name}")
+    return [f"{rule}: {opening} {rule}_arguments", as_json(rule, function)[1]]
+
+
 def as_tags(rule: str, function: Signature) -> list[str] | None:
     """None if tags cannot hold the arguments to their schema, since they quote no strings."""
     opening, schema = literal(f"<function={function.name}>\n"), function.parameters
@@ -61,6 +67,9 @@ def as_tags(rule: str, function: Signature) -> list[str] | None:
         rules.append(f'{parameter}: {start} ({" | ".join(members)}) "\\n"')
         steps.append(parameter if name in required else f"{parameter}?")
     return [f'{rule}: {opening} {" ".join(steps)} "</function>"', *rules]
+
+
+FORMS = {"json": as_json, "tags": as_tags, "named": as_named}
 
 
 def literal(text: str) -> str:

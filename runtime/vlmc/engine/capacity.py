@@ -11,6 +11,7 @@ from vlmc.errors import VlmcError
 DEFAULT_CONTEXT = 32768
 _DEFAULT_CACHE_BYTES = 1 << 30
 _PREFIXES, _SNAPSHOTS = 64, 16  # a snapshot of recurrent state takes tens of megabytes
+_DRAFT_SLOTS = 7
 
 
 def plan_capacity(
@@ -32,6 +33,7 @@ def plan_capacity(
         page_rows=language.page_rows,
         sequences=language.sequences,
         step_rows=language.buckets[-1].rows,
-        prefixes=_SNAPSHOTS if language.is_recurrent else _PREFIXES,
-        recurrent=language.is_recurrent,
+        prefixes=_SNAPSHOTS if language.has_slots else _PREFIXES,
+        recurrent=language.has_slots,
+        draft_slots=_DRAFT_SLOTS if language.is_recurrent else 0,
     )

@@ -19,6 +19,7 @@ from vlmc.engine.interrupts import deferring_interrupts
 from vlmc.engine.request import Constraint, Event, Request, TextDelta
 from vlmc.engine.sampling import SamplingParams
 from vlmc.engine.scheduler import Chunk, Scheduler, SequenceState
+from vlmc.engine.speculation import Draft, Speculator
 from vlmc.engine.turns import Turns
 from vlmc.errors import VlmcError
 from vlmc.limits import Limits
@@ -64,7 +65,6 @@ class Engine:
         if not 1 <= self.threads <= cores.MOST_THREADS:
             raise VlmcError(f"threads must be from 1 to {cores.MOST_THREADS}")
 
-        self._speculates = speculate
         self.build = artifact.runnable_build()
         if offline:
             self.memory.feature_cache_bytes //= 64
@@ -74,6 +74,9 @@ class Engine:
         self.executor = LanguageExecutor(device, language, capacity.pages, capacity.slots)
         self.encoder = ImageEncoder(device, manifest.vision, self.memory, self.threads)
         self.scheduler = Scheduler(capacity, self.executor)
+        self._speculator = None
+        if speculate and language.can_verify_drafts:
+            self._speculator = Speculator(manifest, self.context, self.scheduler, self.executor)
         self._arriving: deque[Request] = deque()
         self._requests: dict[SequenceState, Request] = {}
         # They shared a step that failed, and run alone until it is known whose fault that was.
@@ -93,7 +96,7 @@ class Engine:
     def grammars(self) -> "Grammars":
         from vlmc.engine.grammar import Grammars
 
-        return Grammars(self.vocabulary, self.limits, self.prompts.template.calls_in_tags)
+        return Grammars(self.vocabulary, self.limits, self.prompts.template.dialect)
 
     def require_own_process(self) -> None:
         """Its worker threads do not survive a fork, so a step in the child would never end."""
@@ -249,9 +252,9 @@ class Engine:
         requests = [self._requests[chunk.sequence] for chunk in chunks]
         start = time.perf_counter()
         try:
-            draft = self._draft(requests, chunks)
+            draft = self._draft(requests)
             batch = [
-                request.step_input(chunk, draft, self.encoder.features)
+                request.step_input(chunk, draft.tokens if draft else [], self.encoder.features)
                 for request, chunk in zip(requests, chunks, strict=True)
             ]
             logits = iter(self.executor.step(batch))
@@ -286,42 +289,36 @@ class Engine:
                 return [chunk]
         return chunks
 
-    def _draft(self, requests: list[Request], chunks: list[Chunk]) -> list[int]:
+    def _draft(self, requests: list[Request]) -> Draft | None:
         """Only a lone decode step waits on memory enough for extra rows to be nearly free."""
-        request, chunk = requests[0], chunks[0]
-        if (
-            not self._speculates
-            or len(requests) > 1
-            or not request.is_decoding
-            or chunk.sequence.pending > 1
-        ):
-            return []
-        draft = request.drafter.propose()[: self.context - chunk.stop]
-        return draft[: self.scheduler.begin_draft(request.sequence, len(draft))]
+        request = requests[0]
+        is_lone_row = len(requests) == 1 and request.sequence.pending == 1
+        if not (self._speculator and is_lone_row and request.is_decoding):
+            return None
+        return self._speculator.propose(request)
 
     def _sample(
-        self, request: Request, logits: Iterator[Floats], draft: list[int]
+        self, request: Request, logits: Iterator[Floats], draft: Draft | None
     ) -> Generation | Exception | None:
         """Samples as plain decoding would. A drafted row counts only if its token was chosen."""
         outcome: Generation | Exception | None
         stops, accepted = self.manifest.text.stop_tokens, 0
+        guesses, source = (draft.tokens, draft.source) if draft else ([], "lookup")
+        request.guesses[f"{source}_drafted"] += len(guesses)
         try:
-            while True:
-                outcome = request.advance(next(logits), stops, self.context)
-                if (
-                    outcome
-                    or accepted == len(draft)
-                    or request.sequence.row_ids[-1] != draft[accepted]
-                ):
+            outcome = request.advance(next(logits), stops, self.context)
+            for guess in guesses:
+                if outcome or request.tokens[-1] != guess:
                     break
                 accepted += 1
+                request.guesses[f"{source}_accepted"] += 1
+                outcome = request.advance(next(logits), stops, self.context)
         except VlmcError as error:
             outcome = error.with_traceback(None)  # a cycle through this frame would hold the step
         except Exception as error:
             outcome = error
-        if draft:
-            request.drafter.learn(len(draft), accepted)
-            self.scheduler.end_draft(request.sequence, len(draft), accepted)
+        if draft and self._speculator:
+            self._speculator.conclude(request, draft, accepted)
         return outcome
 
     def _end(self, request: Request, outcome: Generation | Exception | None) -> None:

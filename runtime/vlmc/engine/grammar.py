@@ -6,11 +6,11 @@ import llguidance
 import numpy as np
 
 from vlmc.arrays import Floats
-from vlmc.engine.call_rules import TAG_RULES, Signature, as_json, as_tags, json_rule, literal
+from vlmc.engine.call_rules import FORMS, TAG_RULES, Signature, as_json, json_rule, literal
 from vlmc.engine.schemas import Schema, enforceable
 from vlmc.errors import QuotingError, VlmcError
 from vlmc.limits import Limits
-from vlmc.prompt.template import CALL_END, CALL_START
+from vlmc.prompt.dialect import Dialect
 from vlmc.prompt.vocabulary import Vocabulary
 
 
@@ -42,15 +42,15 @@ class Grammar:
 class Grammars:
     """With `after_thought`, an answer may start with the blank line that follows a thought."""
 
-    def __init__(self, vocabulary: Vocabulary, limits: Limits, calls_in_tags: bool) -> None:
-        self._vocabulary, self._limits, self._calls_in_tags = vocabulary, limits, calls_in_tags
+    def __init__(self, vocabulary: Vocabulary, limits: Limits, dialect: Dialect) -> None:
+        self._vocabulary, self._limits, self._dialect = vocabulary, limits, dialect
 
     def for_schema(self, schema: Schema, after_thought: bool = False) -> Grammar:
         return self._build("answer", [self._answer_rule(schema)], after_thought)
 
     def for_bare_call(self, functions: Sequence[Signature], after_thought: bool) -> Grammar:
         """One call as JSON, which needs nothing of the model's template."""
-        return self._build("call", self._call_rules(functions, in_tags=False), after_thought)
+        return self._build("call", self._call_rules(functions, "json"), after_thought)
 
     def for_rest_of_call(self, functions: Sequence[Signature]) -> Grammar:
         """What follows a call's opening marker, in the template's own form."""
@@ -60,7 +60,7 @@ class Grammars:
         self, schema: Schema, functions: Sequence[Signature], after_thought: bool
     ) -> Grammar:
         rules = [self._answer_rule(schema), *self._rest_rules(functions)]
-        rules.append(f"marked: {self._marker(CALL_START)} rest")
+        rules.append(f"marked: {self._marker(self._dialect.call_start)} rest")
         return self._build('(answer | marked ("\\n" marked)*)', rules, after_thought)
 
     def _answer_rule(self, schema: Schema) -> str:
@@ -69,17 +69,18 @@ class Grammars:
         return f"answer: {json_rule(schema)}"
 
     def _rest_rules(self, functions: Sequence[Signature]) -> list[str]:
-        rest = f'rest: "\\n" call "\\n" {self._marker(CALL_END)}'
-        return [rest, *self._call_rules(functions, self._calls_in_tags)]
+        form = self._dialect.calls
+        gap = "" if form == "named" else '"\\n"'
+        rest = f"rest: {gap} call {gap} {self._marker(self._dialect.call_end)}"
+        return [rest, *self._call_rules(functions, form)]
 
-    def _call_rules(self, functions: Sequence[Signature], in_tags: bool) -> list[str]:
+    def _call_rules(self, functions: Sequence[Signature], form: str) -> list[str]:
         functions = [Signature(name, enforceable(parameters)) for name, parameters in functions]
         self._require_few_optional([function.parameters for function in functions])
         names = [f"call{number}" for number in range(len(functions))]
         rules = [f"call: {' | '.join(names)}", *TAG_RULES]
         for name, function in zip(names, functions, strict=True):
-            tags = as_tags(name, function) if in_tags else None
-            rules += tags or as_json(name, function)
+            rules += FORMS[form](name, function) or as_json(name, function)
         return rules
 
     def _marker(self, text: str) -> str:

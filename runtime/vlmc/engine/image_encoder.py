@@ -3,6 +3,7 @@
 import time
 from collections.abc import Generator, Mapping
 from concurrent import futures
+from math import prod
 from typing import Any
 
 from cachetools import LRUCache
@@ -29,12 +30,13 @@ class _Job:
         self.image, self.claim = image, claim
         self.cutting: futures.Future[tuple[list[Image.Image], Arrays]] | None = None
         self.slices: Generator[float, None, Floats] | None = None
-        self.tiles_left = image.plan.tile_count
+        self.tiles_left = len(image.plan.tiles)
         self.tile_done = 0.0  # of the tile that is in the tower
 
     @property
     def patches_left(self) -> int:
-        return self.tiles_left * self.image.plan.tile_patches
+        plan = self.image.plan
+        return sum(map(plan.recipe.patches, plan.tiles[-self.tiles_left :]))
 
     @property
     def is_runnable(self) -> bool:
@@ -93,7 +95,7 @@ class ImageEncoder:
         return any(job.is_runnable for job in self._unfinished())
 
     def progress(self, image: PreparedImage) -> float:
-        job, tiles = self._jobs.get(image.key), image.plan.tile_count
+        job, tiles = self._jobs.get(image.key), len(image.plan.tiles)
         if image.key in self.features:
             return 1
         return (tiles - job.tiles_left + job.tile_done) / tiles if job else 0
@@ -146,15 +148,14 @@ class ImageEncoder:
 
     def _working_bytes(self, image: PreparedImage) -> int:
         plan = image.plan
-        tiles = 4 * plan.tile_count * plan.tile_size[0] * plan.tile_size[1]
-        tile_tokens = plan.tile_count * plan.tile_patches // plan.recipe.merge**2
-        features = (tile_tokens + plan.tokens) * self._token_bytes
-        return tiles + held_bytes(self._vision, plan.tile_patches) + features
+        pixels, patches = sum(map(prod, plan.tiles)), [*map(plan.recipe.patches, plan.tiles)]
+        features = (sum(patches) // plan.recipe.merge**2 + plan.tokens) * self._token_bytes
+        return 4 * pixels + held_bytes(self._vision, max(patches)) + features
 
     def _cutting_bytes(self, image: PreparedImage) -> int:
         """The image, its resized copies, and one tile twice over in f32."""
-        (width, height), (tile_width, tile_height) = image.plan.size, image.plan.tile_size
-        return image.decoding_bytes + 8 * width * height + 24 * tile_width * tile_height
+        plan = image.plan
+        return image.decoding_bytes + 8 * prod(plan.size) + 24 * max(map(prod, plan.tiles))
 
     def _cut(self, image: PreparedImage) -> tuple[list[Image.Image], Arrays]:
         """The later tiles, and the first one's inputs: only a lone tile can be large."""

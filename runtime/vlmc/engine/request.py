@@ -1,7 +1,7 @@
 """One request inside the engine: it turns logits into tokens, text and at last a result."""
 
 import time
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
@@ -15,7 +15,7 @@ from vlmc.engine.scheduler import Chunk, SequenceState
 from vlmc.errors import EngineError
 from vlmc.prompt.prepared import ImageSpan, PreparedPrompt
 from vlmc.prompt.tokenizer import Tokenizer
-from vlmc.results import FinishReason, Generation, ImageUsage, Timings, Usage
+from vlmc.results import FinishReason, Generation, ImageUsage, Speculation, Timings, Usage
 
 
 @dataclass(frozen=True)
@@ -76,8 +76,9 @@ class Request:
         self._sampling, self._tokenizer, self._constraint = sampling, tokenizer, constraint
         self._sampler = Sampler(sampling, prompt.tokens)
         self._detokenizer = self._new_detokenizer()
-        self._tokens = list(prompt.tokens)
-        self.drafter = Drafter(self._tokens)
+        self.tokens = list(prompt.tokens)
+        self.drafter = Drafter(self.tokens)
+        self.guesses = Counter[str]()  # by the fields of `Speculation`
         self._text: list[str] = []
         self._started, self._preprocess_s = started, time.perf_counter() - started
         self._arrivals: list[float] = []
@@ -107,7 +108,7 @@ class Request:
 
     def publish(self, outcome: Generation | Exception | None = None) -> None:
         events = deque(self._events if outcome is None else [*self._events, outcome])
-        counts = len(self._tokens), len(self._arrivals)
+        counts = len(self.tokens), len(self._arrivals)
         # One assignment, so that an interruption finds the old state or the new.
         self._checkpoint = _Checkpoint(*counts, self._sampler.random_state, bool(outcome), events)
         self._deliver()
@@ -118,14 +119,14 @@ class Request:
         self._deliver()
         if self._constraint and not saved.is_over:
             self.publish(EngineError("the engine was interrupted during this answer"))
-        del self._tokens[saved.tokens :], self.sequence.row_ids[saved.tokens :]
+        del self.tokens[saved.tokens :], self.sequence.row_ids[saved.tokens :]
         del self._arrivals[saved.arrivals :]
-        generated = self._tokens[len(prompt) :]
+        generated = self.tokens[len(prompt) :]
         self._sampler = Sampler(self._sampling, prompt)
         self._sampler.resume(generated, saved.random_state)
         self._detokenizer = self._new_detokenizer()
         self._text = [self._detokenizer.add(token) for token in generated]
-        self.drafter = Drafter(self._tokens)
+        self.drafter = Drafter(self.tokens)
 
     def step_input(
         self, chunk: Chunk, draft: list[int], features: Mapping[bytes, Floats]
@@ -134,13 +135,14 @@ class Request:
         # The sequence's last row gives the next token, and each drafted row the one after it.
         wanted = 1 + len(draft) if chunk.is_last else 0
         return SequenceInput(
-            self._tokens[start:stop] + draft,
+            self.tokens[start:stop] + draft,
             start,
             prompt.positions_of(start, stop + len(draft)),
             self.sequence.pages,
             self.sequence.slot,
             wanted=wanted,
             embedded=list(prompt.embedded(start, stop, features)),
+            draft_slots=self.sequence.draft_slots,
         )
 
     def advance(
@@ -157,7 +159,7 @@ class Request:
             return self._finish("stop")
         if self._constraint:
             self._constraint.accept(token)
-        self._tokens.append(token)
+        self.tokens.append(token)
         self.sequence.row_ids.append(token)
         report = None
         if logprobs is not None:
@@ -166,7 +168,7 @@ class Request:
         self._say(self._detokenizer.add(token), report)
         if self._detokenizer.stopped:
             return self._finish("stop")
-        is_full = len(self._arrivals) == self._sampling.max_tokens or len(self._tokens) >= context
+        is_full = len(self._arrivals) == self._sampling.max_tokens or len(self.tokens) >= context
         return self._finish("length") if is_full else None
 
     def _new_detokenizer(self) -> Detokenizer:
@@ -187,7 +189,7 @@ class Request:
     def _finish(self, reason: FinishReason) -> Generation:
         self._say(self._detokenizer.finish())
         prompt, arrivals = self.prompt, self._arrivals
-        generated = self._tokens[len(prompt.tokens) :]
+        generated = self.tokens[len(prompt.tokens) :]
         images = [
             ImageUsage(*image.plan.size, image.plan.tokens, *image.original_size)
             for image in prompt.images
@@ -219,4 +221,5 @@ class Request:
             images,
             self.notices,
             stop_string=self._detokenizer.stopped,
+            speculation=Speculation(**self.guesses),
         )

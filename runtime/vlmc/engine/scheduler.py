@@ -27,12 +27,8 @@ class Capacity:
     sequences: int
     step_rows: int
     prefixes: int
-    recurrent: bool
-
-    @property
-    def draft_slot(self) -> int:
-        """The one slot that is never allocated: it keeps the state from before a draft."""
-        return self.sequences + self.prefixes
+    recurrent: bool  # it has state in slots, so a prefix is of use only as a whole
+    draft_slots: int = 0  # if each drafted row needs one, for the state after it
 
     @property
     def headroom(self) -> int:
@@ -41,7 +37,7 @@ class Capacity:
 
     @property
     def slots(self) -> int:
-        return self.draft_slot + 1
+        return self.sequences + self.prefixes + self.draft_slots
 
 
 @dataclass(eq=False)
@@ -55,6 +51,7 @@ class SequenceState:
     reused: int | None = None  # rows that came from the prefix cache when it was first admitted
     pages: list[int] = field(default_factory=list)
     slot: int = -1
+    draft_slots: list[int] = field(default_factory=list)
     has_images: bool = False
     is_answering: bool = False  # its prompt has been computed
     received: SavedState | None = None  # from another engine, until it is in the cache
@@ -92,7 +89,7 @@ class Scheduler:
     def reset(self) -> None:
         """Forgets every sequence and prefix, whatever state it was in."""
         capacity = self.capacity
-        self.pages, self.slots = Allocator(capacity.pages), Allocator(capacity.draft_slot)
+        self.pages, self.slots = Allocator(capacity.pages), Allocator(capacity.slots)
         self.prefixes = PrefixCache(self.pages, self.slots, capacity.prefixes)
         self.waiting: deque[SequenceState] = deque()
         self.running: list[SequenceState] = []
@@ -101,7 +98,7 @@ class Scheduler:
 
     def add(self, sequence: SequenceState) -> None:
         assert self._pages_for(len(sequence.row_ids)) <= self.capacity.pages
-        sequence.pages, sequence.slot, sequence.computed = [], -1, 0
+        sequence.pages, sequence.draft_slots, sequence.slot, sequence.computed = [], [], -1, 0
         self.waiting.append(sequence)
         self._may_admit = True
 
@@ -166,21 +163,22 @@ class Scheduler:
 
     def begin_draft(self, sequence: SequenceState, rows: int) -> int:
         """How many of `rows` guesses fit after the pending row. They preempt nobody."""
+        most = self.capacity.draft_slots
+        rows = min(rows, most or rows)
         needed = self._pages_for(len(sequence.row_ids) + rows)
         while len(sequence.pages) < needed and self._free_pages(1):
             sequence.pages.append(self.pages.take())
         rows = min(rows, len(sequence.pages) * self.capacity.page_rows - len(sequence.row_ids))
-        if rows and self.capacity.recurrent:
-            self._storage.copy_slot(sequence.slot, self.capacity.draft_slot)
+        sequence.draft_slots = [self.slots.take() for _ in range(min(rows, most))]
         return rows
 
-    def end_draft(self, sequence: SequenceState, rows: int, accepted: int) -> None:
-        """After `commit`. Recurrent state that took in a wrong guess goes back to before it."""
-        if self.capacity.recurrent and accepted < rows:
-            self._storage.copy_slot(self.capacity.draft_slot, sequence.slot)
-            sequence.computed -= 1
-        else:
-            sequence.computed += accepted
+    def end_draft(self, sequence: SequenceState, accepted: int) -> None:
+        """After `commit`. The sequence goes on from the slot of its last accepted row."""
+        sequence.computed += accepted
+        slots, sequence.draft_slots = [sequence.slot, *sequence.draft_slots], []
+        sequence.slot = slots.pop(accepted if self.capacity.draft_slots else 0)
+        for slot in reversed(slots):
+            self.slots.release(slot)
 
     def remove(self, sequence: SequenceState, remember: bool = False) -> None:
         if sequence in self.waiting:
@@ -290,8 +288,9 @@ class Scheduler:
         self._may_admit = True
         for page in reversed(sequence.pages):
             self.pages.release(page)
-        self.slots.release(sequence.slot)
-        sequence.pages, sequence.slot, sequence.computed = [], -1, 0
+        for slot in (*sequence.draft_slots, sequence.slot):
+            self.slots.release(slot)
+        sequence.pages, sequence.draft_slots, sequence.slot, sequence.computed = [], [], -1, 0
 
     def _pages_for(self, rows: int) -> int:
         return -(-rows // self.capacity.page_rows)

@@ -11,8 +11,8 @@ from pathlib import Path
 
 from vlmc.errors import VlmcError
 from vlmc.images.decode import ImageFile, read_file, read_image, tiff_pages
-from vlmc.images.layouts.base import Size
 from vlmc.images.sniff import is_pdf
+from vlmc.layouts.base import Size
 from vlmc.limits import Limits
 
 Source = str | os.PathLike[str] | bytes

@@ -1,13 +1,14 @@
 """Turns one tile of an image into the tower's inputs."""
 
 from functools import lru_cache
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from vlmc.artifact.manifest import ImageRecipe
+from vlmc.layouts.recipe import ImageRecipe
+from vlmc.layouts.taps import axis_taps
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -48,20 +49,6 @@ def in_reading_order(
     return features[np.argsort(blocks)] if recipe.window else features[recipe.dropped_rows :]
 
 
-def axis_taps(
-    length: int, source: int, sampling: Literal["exact", "corners", "centres"]
-) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """Linear interpolation from `source` points to `length`: [length, 2] indices and weights."""
-    at = np.arange(length, dtype=np.float64)
-    if sampling == "corners":
-        at = at * (source - 1) / max(length - 1, 1)
-    elif sampling == "centres":
-        at = (at + 0.5) * source / length - 0.5
-    below = np.floor(at)
-    taps = np.stack([below, below + 1], axis=1).clip(0, source - 1).astype(np.int64)
-    return taps, np.stack([1 - (at - below), at - below], axis=1).astype(np.float32)
-
-
 @lru_cache(maxsize=4)
 def _geometry(recipe: ImageRecipe, rows: int, columns: int) -> Arrays:
     """Patches go window by window, and within a window block by block."""
@@ -70,7 +57,9 @@ def _geometry(recipe: ImageRecipe, rows: int, columns: int) -> Arrays:
     window = recipe.window or max(rows, columns)
     windows = block_y // window * columns + block_x // window
     blocks = np.argsort(windows, kind="stable")
-    inner_y, inner_x = np.indices((merge, merge)).reshape(2, -1)
+    first, second = recipe.first_merge, merge // recipe.first_merge
+    coarse_y, coarse_x, fine_y, fine_x = np.indices((second, second, first, first)).reshape(4, -1)
+    inner_y, inner_x = coarse_y * first + fine_y, coarse_x * first + fine_x
     y = (block_y[blocks, None] * merge + inner_y).ravel()
     x = (block_x[blocks, None] * merge + inner_x).ravel()
     owner = windows[blocks].repeat(merge**2)
@@ -80,13 +69,17 @@ def _geometry(recipe: ImageRecipe, rows: int, columns: int) -> Arrays:
         "coordinates": np.stack([y, x], 1),
         "windows": np.stack(bounds, 1),
     }
-    if table := recipe.positions:
+    if (table := recipe.positions) is None:
+        return geometry
+    if table.sampling == "axes":
+        taps = np.stack([x, table.side + y, x, x], axis=1)
+        weights = np.tile(np.float32([1, 1, 0, 0]), (len(x), 1))
+    else:
         (y_taps, y_weights), (x_taps, x_weights) = (
             axis_taps(length, table.side, table.sampling) for length in (rows, columns)
         )
         taps = (y_taps[y, :, None] * table.side + x_taps[x, None, :]).reshape(-1, 4)
         weights = (y_weights[y, :, None] * x_weights[x, None, :]).reshape(-1, 4)
-        if recipe.class_rows:
-            taps, weights = np.vstack([[0] * 4, taps + 1]), np.vstack([[1, 0, 0, 0], weights])
-        geometry |= {"taps": taps, "tap_weights": weights}
-    return geometry
+    if recipe.class_rows:
+        taps, weights = np.vstack([[0] * 4, taps + 1]), np.vstack([[1, 0, 0, 0], weights])
+    return geometry | {"taps": taps, "tap_weights": weights}

@@ -6,35 +6,16 @@ from math import prod
 
 from PIL import Image
 
-from vlmc.artifact.manifest import (
-    AnyResolution,
-    ImageRecipe,
-    NativeResolution,
-    SingleTile,
-    SplitTiles,
-)
 from vlmc.images.decode import ImageFile
-from vlmc.images.layouts.anyres import plan_any_resolution
-from vlmc.images.layouts.base import Plan, Size, tile_tokens, within_budget
-from vlmc.images.layouts.native import plan_native
-from vlmc.images.layouts.tiled import SinglePlan, plan_split
+from vlmc.layouts.base import Plan, Size
+from vlmc.layouts.recipe import ImageRecipe
 from vlmc.limits import Limits
 
-# The published limits allow 16,384 tokens an image, which on a CPU looks like a hang.
-NATIVE_DEFAULT_TOKENS = 1024
 _ANY_DETAIL = 20_000  # pixels on a side, more than any model takes
 
 
 def plan_image(recipe: ImageRecipe, size: Size, budget: int | None, alone: bool = True) -> Plan:
-    match layout := recipe.layout:
-        case SingleTile():
-            return within_budget(SinglePlan(recipe, layout), budget)
-        case SplitTiles():
-            return plan_split(recipe, layout, size, budget)
-        case AnyResolution():
-            return plan_any_resolution(recipe, layout, size, budget, alone)
-        case NativeResolution():
-            return plan_native(recipe, layout, size, budget)
+    return recipe.layout.plan(recipe, size, budget, alone)
 
 
 def page_size(
@@ -43,17 +24,19 @@ def page_size(
     """The size to draw a page at: all the detail that the model will use, and no more."""
     scale = _ANY_DETAIL / max(shape)
     large = max(1, round(shape[0] * scale)), max(1, round(shape[1] * scale))
-    usual = NATIVE_DEFAULT_TOKENS if isinstance(recipe.layout, NativeResolution) else None
-    most = min(budget or usual or limits.image_tokens, limits.image_tokens)
-    return plan_image(recipe, large, most, alone).source_size(large)
+    plan, most = plan_image(recipe, large, budget, alone), _cap(recipe, budget, limits)
+    if plan.tokens > most:
+        plan = plan_image(recipe, large, most, alone)
+    return plan.source_size(large)
 
 
 def low_detail_budget(recipe: ImageRecipe) -> int:
-    """One tile, or about 512 by 512 pixels."""
-    if isinstance(recipe.layout, NativeResolution):
-        return 256
-    newlines = 1 if isinstance(recipe.layout, AnyResolution) else 0
-    return tile_tokens(recipe, recipe.layout.tile) + newlines
+    return recipe.layout.low_detail_tokens(recipe)
+
+
+def _cap(recipe: ImageRecipe, budget: int | None, limits: Limits) -> int:
+    default = recipe.layout.default_cap if budget is None else None
+    return min(limits.image_tokens, default or limits.image_tokens)
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,20 +61,18 @@ class PreparedImage:
 def prepare_image(
     recipe: ImageRecipe, file: ImageFile, budget: int | None, alone: bool
 ) -> PreparedImage:
-    image, most = file.decode(), file.limits.image_tokens
+    image, most = file.decode(), _cap(recipe, budget, file.limits)
     notices = image.notices
     plan = plan_image(recipe, image.pixels.size, budget, alone)
-    remedy = "that is the limit"
-    is_native = isinstance(recipe.layout, NativeResolution)
-    if budget is None and is_native and most > NATIVE_DEFAULT_TOKENS:
-        most, remedy = NATIVE_DEFAULT_TOKENS, "raise the max image tokens for more detail"
     if plan.tokens > most:
+        is_limit = most == file.limits.image_tokens
+        remedy = "that is the limit" if is_limit else "raise the max image tokens for more detail"
         notices += (
             f"{file.name} would take {plan.tokens} tokens and is capped at {most}; {remedy}",
         )
         plan = plan_image(recipe, image.pixels.size, most, alone)
     key = hashlib.sha256(image.digest() + repr(plan).encode()).digest()
     came_as_pixels = file.content is image
-    if came_as_pixels and plan.tile_count * prod(plan.tile_size) < prod(image.pixels.size):
+    if came_as_pixels and sum(map(prod, plan.tiles)) < prod(image.pixels.size):
         return PreparedImage(key, plan, notices, plan.cut(image.pixels), image.pixels.size)
     return PreparedImage(key, plan, notices, file, image.pixels.size)

@@ -149,21 +149,24 @@ class PromptBuilder:
         messages = [self._quote(message) for message in fitted]
         quoted_tools = self._quoter.quote(tools) or None
         variables = {"tools": quoted_tools, "enable_thinking": think}
-        render = partial(self.template.render, **variables, add_generation_prompt=False)
+        render = partial(self._render, **variables, add_generation_prompt=False)
         if continues:
             text = _left_open(render, messages)
         else:
             text = render(messages=messages, add_generation_prompt=True)
+        dialect = self.template.dialect
+        if think and dialect.model_opens_thought and not continues:
+            text += f"{dialect.thought_start}\n"  # so that an answer starts as any other model's
         ids = self._encode(text)
         _require_all_text(messages, text)
         if ids.count(self._manifest.vision.token) != len(conversation.images):
             raise VlmcError("this model's template has no place for an image in such a message")
         after_turn = None
-        if self._manifest.language.is_recurrent and not continues:
+        if self._manifest.language.has_slots and not continues:
             history = self._encode(render(messages=messages))
             if ids[: len(history)] == history:
                 after_turn = len(ids) - len(history)
-        opens_thought = text.rstrip().endswith("<think>")
+        opens_thought = text.rstrip().endswith(dialect.thought_start)
         return ChatDraft(ids, after_turn, opens_thought, continues, len(conversation.images))
 
     def read_image(
@@ -205,6 +208,12 @@ class PromptBuilder:
             return min(low_detail_budget(self._manifest.vision.recipe), budget or self.context)
         return budget or (_ANY_BUDGET if detail == "original" else None)
 
+    def _render(self, messages: list[dict[str, Any]], **variables: object) -> str:
+        first, *rest = messages
+        if first["role"] == "system" and not self.template.takes_system_parts:
+            first = first | {"content": "".join(part.get("text", "") for part in first["content"])}
+        return self.template.render(messages=[first, *rest], **variables)
+
     def _quote(self, message: Mapping[str, Any]) -> dict[str, Any]:
         """What the user wrote, and not the roles and types that the template goes by."""
         quote = self._quoter.quote
@@ -245,10 +254,13 @@ class PromptBuilder:
                 tokens.append(token)
                 continue
             image, first = next(remaining), len(tokens)
-            markup = self.tokenizer.encode(image.plan.markup(self.tokenizer.placeholder))
-            share, offset = image.plan.tokens // markup.count(placeholder), 0
+            markup = self.tokenizer.encode(
+                image.plan.markup(self.tokenizer.placeholder, len(expansions))
+            )
+            shares, offset = iter(image.plan.spans), 0
             for mark in markup:
                 if mark == placeholder:
+                    share = next(shares)
                     spans.append(ImageSpan(len(tokens), len(tokens) + share, image, offset))
                     offset += share
                     tokens += [mark] * share

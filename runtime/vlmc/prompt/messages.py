@@ -68,6 +68,8 @@ def read_messages(
             read["tool_calls"] = _read_tool_calls(message["tool_calls"], where, arguments)
             if parts == [{"type": "text", "text": ""}]:
                 read["content"] = []  # or a template writes a line break for it
+        if isinstance(call_id := message.get("tool_call_id"), str):
+            read["tool_call_id"] = call_id  # by which Gemma 4 finds the function's name
         if isinstance(reasoning := message.get("reasoning_content", message.get("reasoning")), str):
             read["reasoning_content"] = reasoning
         conversation.messages.append(read)
@@ -163,4 +165,7 @@ def _read_tool_calls(calls: Any, where: str, reader: JsonReader) -> list[dict[st
         parsed = []
     if not parsed or not all(isinstance(n, str) and isinstance(a, dict) for n, a in parsed):
         raise VlmcError(f"{where}.tool_calls must be functions with a name and JSON arguments")
-    return [{"type": "function", "function": {"name": n, "arguments": a}} for n, a in parsed]
+    return [
+        {"id": str(call.get("id")), "type": "function", "function": {"name": n, "arguments": a}}
+        for call, (n, a) in zip(calls, parsed, strict=True)
+    ]

@@ -11,9 +11,7 @@ from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from vlmc.errors import QuotingError, VlmcError, first_line
-
-THOUGHT_END = "</think>"
-CALL_START, CALL_END = "<tool_call>", "</tool_call>"
+from vlmc.prompt.dialect import Dialect, dialect_of
 
 
 class _GenerationTag(ext.Extension):
@@ -61,19 +59,25 @@ class ChatTemplate:
     def takes_tools(self) -> bool:
         return "tools" in self.variables
 
-    @property
-    def calls_in_tags(self) -> bool:
-        """As Qwen3.5 does. Others write a call as JSON."""
-        return any("<function=" in text for text in self.literals)
+    @cached_property
+    def dialect(self) -> Dialect:
+        return dialect_of(self.literals)
+
+    @cached_property
+    def takes_system_parts(self) -> bool:
+        """Gemma 4's would write out the list itself."""
+        return "'type'" not in self._rendered(("system", "First."), ("user", "?"))
 
     @cached_property
     def takes_later_system_messages(self) -> bool:
-        turns = ("user", "?"), ("system", "Later."), ("user", "?")
+        return "Later." in self._rendered(("user", "?"), ("system", "Later."), ("user", "?"))
+
+    def _rendered(self, *turns: tuple[str, str]) -> str:
         messages = [{"role": r, "content": [{"type": "text", "text": text}]} for r, text in turns]
         try:
-            return "Later." in self.render(messages=messages)
+            return self.render(messages=messages)
         except VlmcError:
-            return False
+            return ""
 
     def render(self, **variables: object) -> str:
         try:

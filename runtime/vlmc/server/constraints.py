@@ -3,7 +3,6 @@
 from vlmc.engine.call_rules import Signature
 from vlmc.engine.engine import Engine
 from vlmc.engine.phases import AfterThought, HeldCalls, Repeatable
-from vlmc.prompt.template import CALL_START, THOUGHT_END
 from vlmc.server.apis.chat_request import ChatBody
 
 
@@ -11,7 +10,8 @@ def choose_constraint(engine: Engine, body: ChatBody, opens_thought: bool) -> Re
     answer, budget = _for_answer(engine, body, opens_thought), body.thought_budget
     if not opens_thought or (answer is None and budget is None):
         return answer
-    return AfterThought(engine.vocabulary.marker(THOUGHT_END), budget, answer)
+    end = engine.vocabulary.marker(engine.prompts.template.dialect.thought_end)
+    return AfterThought(end, budget, answer)
 
 
 def _for_answer(engine: Engine, body: ChatBody, after_thought: bool) -> Repeatable | None:
@@ -27,5 +27,6 @@ def _for_answer(engine: Engine, body: ChatBody, after_thought: bool) -> Repeatab
     if schema is not None:
         return grammars.for_schema(schema, after_thought)
     if body.holds_calls:
-        return HeldCalls(engine.vocabulary.marker(CALL_START), grammars.for_rest_of_call(functions))
+        start = engine.vocabulary.marker(engine.prompts.template.dialect.call_start)
+        return HeldCalls(start, grammars.for_rest_of_call(functions))
     return None

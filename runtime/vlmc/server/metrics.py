@@ -1,6 +1,7 @@
 """The server's Prometheus metrics."""
 
 from collections.abc import Callable
+from dataclasses import asdict
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
 
@@ -14,6 +15,12 @@ _TOKENS = {
     "image_tokens": "Tokens of images",
     "cached_tokens": "Prefill tokens that came from the prefix cache",
     "completion_tokens": "Generated tokens",
+}
+_GUESSES = {
+    "mtp_drafted": "Tokens that the draft head guessed",
+    "mtp_accepted": "Those of them that were right",
+    "lookup_drafted": "Tokens that prompt lookup guessed",
+    "lookup_accepted": "Those of them that were right",
 }
 _SECONDS = (0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150)
 
@@ -29,7 +36,8 @@ class Metrics:
             registry=registry,
         )
         self._tokens = {
-            name: Counter(f"vlmc_{name}", text, registry=registry) for name, text in _TOKENS.items()
+            name: Counter(f"vlmc_{name}", text, registry=registry)
+            for name, text in (_TOKENS | _GUESSES).items()
         }
         self._first_token = Histogram(
             "vlmc_ttft_seconds", "Time to the first token", buckets=_SECONDS, registry=registry
@@ -66,6 +74,7 @@ class Metrics:
         self._requests.labels(status).inc()
 
     def count_result(self, result: Generation) -> None:
+        counts = asdict(result.usage) | asdict(result.speculation)
         for name, counter in self._tokens.items():
-            counter.inc(getattr(result.usage, name))
+            counter.inc(counts[name])
         self._first_token.observe(result.timings.ttft_s)

@@ -68,7 +68,8 @@ class PreparedRequest:
 
     def reply(self, request: Request) -> Reply:
         token_bytes = self.engine.vocabulary.token_bytes
-        question = Question(self.model, self.body, request, token_bytes, self.counts_image_tokens)
+        counts, dialect = self.counts_image_tokens, self.engine.prompts.template.dialect
+        question = Question(self.model, self.body, request, token_bytes, counts, dialect)
         return self.translation.reply(question)
 
     def _variant(self, number: int) -> Variant:

@@ -1,6 +1,7 @@
 """A text file's settings and tensors, with llama.cpp's changes to them undone."""
 
 import re
+from collections import defaultdict
 from dataclasses import replace
 from math import tau
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from vlmc.errors import VlmcError
+from vlmc_sources.gguf import gemma
 from vlmc_sources.gguf.file import GgufFile
 from vlmc_sources.gguf.tensor import Array, Tensor
 
@@ -41,6 +43,12 @@ _MODULES = {
     "ssm_norm": "linear_attn.norm",
     "ssm_out": "linear_attn.out_proj",
 }
+_HEAD_NAMES = {
+    "nextn.eh_proj.weight": "mtp.fc.weight",
+    "nextn.enorm.weight": "mtp.pre_fc_norm_embedding.weight",
+    "nextn.hnorm.weight": "mtp.pre_fc_norm_hidden.weight",
+    "nextn.shared_head_norm.weight": "mtp.norm.weight",
+}
 _BARE_NAMES = {
     "ssm_a": "linear_attn.A_log",
     "ssm_dt.bias": "linear_attn.dt_bias",
@@ -64,22 +72,23 @@ def decoder_config(file: GgufFile) -> dict[str, Any]:
         "head_dim": head_dim,
         "max_position_embeddings": file.setting("context_length"),
         "rms_norm_eps": file.setting("attention.layer_norm_rms_epsilon"),
-        "rope_parameters": _rope(file, head_dim),
         "tie_word_embeddings": "output.weight" not in file.tensors,
     }
+    if file.architecture == "gemma4":
+        return config | gemma.text_settings(file)
+    config["rope_parameters"] = _rope(file, head_dim)
     if file.architecture in _MODEL_TYPES:
         config["model_type"] = _MODEL_TYPES[file.architecture]
     if "blk.0.attn_output.bias" in file.tensors:
         config["attention_bias"] = True
     if "blk.0.ffn_down.bias" in file.tensors:
         config["mlp_bias"] = True
-    if file.architecture == "qwen35moe":
+    if file.architecture.endswith("moe"):
         config["num_experts"] = file.setting("expert_count")
         config["num_experts_per_tok"] = file.setting("expert_used_count")
         config["moe_intermediate_size"] = file.setting("expert_feed_forward_length")
-        config["shared_expert_intermediate_size"] = file.setting(
-            "expert_shared_feed_forward_length"
-        )
+        if shared := file.setting("expert_shared_feed_forward_length", 0):
+            config["shared_expert_intermediate_size"] = shared
     else:
         config["intermediate_size"] = file.setting("feed_forward_length")
     return config | (_delta_net_config(file) if _is_hybrid(file) else {})
@@ -88,25 +97,33 @@ def decoder_config(file: GgufFile) -> dict[str, Any]:
 def decoder_tensors(file: GgufFile, config: dict[str, Any], body: str) -> Tensors:
     """`body` is the prefix of the decoder's tensors in its family."""
     tensors: Tensors = {}
-    layers: list[Tensors] = [{} for _ in range(_depth(file))]
+    is_gemma, main_depth = file.architecture == "gemma4", _depth(file)
+    outer_names = _OUTER_NAMES | (gemma.OUTER_NAMES if is_gemma else {})
+    own_names = gemma.LAYER_NAMES if is_gemma else {}
+    layers: defaultdict[int, Tensors] = defaultdict(dict)
     for name, tensor in file.tensors.items():
         if match := re.fullmatch(r"blk\.(\d+)\.(.+)", name):
-            if int(match[1]) < len(layers):  # the later ones are the multi-token prediction head
-                layers[int(match[1])][match[2]] = tensor
-        elif name in _OUTER_NAMES:
-            tensors[f"{body}.{_OUTER_NAMES[name]}"] = tensor
+            layers[int(match[1])][match[2]] = tensor
+        elif name in outer_names:
+            tensors[f"{body}.{outer_names[name]}"] = tensor
         elif name != "rope_freqs.weight":
             tensors["lm_head.weight" if name == "output.weight" else name] = tensor
-    for depth, layer in enumerate(layers):
+    for depth, layer in layers.items():
         if "ssm_a" in layer:
             _restore_delta_net(layer, config)
         else:
             _restore_attention(layer, config)
         if gate := layer.get("ffn_gate_inp_shexp.weight"):
             layer["ffn_gate_inp_shexp.weight"] = replace(gate, shape=(1, gate.shape[-1]))
-        tensors |= {f"{body}.layers.{depth}.{_renamed(n)}": t for n, t in layer.items()}
+        # The layers after the decoder's own are a multi-token-prediction head.
+        prefix = (
+            f"{body}.layers.{depth}" if depth < main_depth else f"mtp.layers.{depth - main_depth}"
+        )
+        if depth == main_depth:
+            tensors |= {new: layer.pop(old) for old, new in _HEAD_NAMES.items() if old in layer}
+        tensors |= {f"{prefix}.{own_names.get(n) or _renamed(n)}": t for n, t in layer.items()}
     if _is_hybrid(file):  # the file has the 1 + w that these scale by
-        norms = [n for n in tensors if n.endswith("norm.weight") and "linear_attn" not in n]
+        norms = [n for n in tensors if "norm" in n.split(".")[-2] and "linear_attn" not in n]
         tensors |= {name: Tensor.of(tensors[name].values() - 1) for name in norms}
     return tensors
 

@@ -18,7 +18,15 @@ from vlmc_sources.locate import GgufPair
 
 _NAMED_TOKENS = {"bos": "bos_token", "eos": "eos_token", "padding": "pad_token"}
 # A file names one or two end tokens, and llama.cpp knows the others by their text.
-_END_TOKENS = ("<|im_end|>", "<|endoftext|>", "<|eot_id|>", "<|end_of_text|>", "<end_of_utterance>")
+_END_TOKENS = (
+    "<|im_end|>",
+    "<|endoftext|>",
+    "<|eot_id|>",
+    "<|end_of_text|>",
+    "<end_of_utterance>",
+    "<turn|>",
+    "<|tool_response>",
+)
 _QWEN_TOKENS = {
     "vision_start_token_id": "<|vision_start|>",
     "vision_end_token_id": "<|vision_end|>",
@@ -122,13 +130,20 @@ def _join(text: GgufFile, mmproj: GgufFile) -> GgufModel:
 
     ids = {key: tokenizer.token_to_id(token) for key, token in _QWEN_TOKENS.items()}
     ids["image_token_index" if is_llava else "image_token_id"] = tokenizer.token_to_id(image_token)
+    if text.architecture == "gemma4":
+        ids |= {
+            f"{kind}_token_id": tokenizer.token_to_id(f"<|{kind}|>") for kind in ("audio", "video")
+        }
+    if tower.config["model_type"] == "minicpmv4_6":  # its positions have one axis
+        del decoder["rope_parameters"]["mrope_section"]
     config = tower.config | {key: number for key, number in ids.items() if number is not None}
     config |= {"text_config": decoder, "tie_word_embeddings": decoder["tie_word_embeddings"]}
     settings = {
         "config.json": config,
         "preprocessor_config.json": tower.preprocessor,
         "processor_config.json": tower.processor,
-        "tokenizer_config.json": named | {"tokenizer_class": "TokenizersBackend"},
+        "tokenizer_config.json": named
+        | {"tokenizer_class": "TokenizersBackend", "extra_special_tokens": tower.marks},
         "generation_config.json": _generation(text, tokenizer),
     }
     files = {name: json.dumps(values) for name, values in settings.items()}

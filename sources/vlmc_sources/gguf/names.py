@@ -6,7 +6,16 @@ from pathlib import PurePosixPath
 
 from vlmc.errors import VlmcError
 
-ARCHITECTURES = ("llama", "qwen2", "qwen2vl", "qwen3vl", "qwen35", "qwen35moe")
+ARCHITECTURES = (
+    "llama",
+    "qwen2",
+    "qwen2vl",
+    "qwen3vl",
+    "qwen3vlmoe",
+    "qwen35",
+    "qwen35moe",
+    "gemma4",
+)
 _DEFAULT_TAG = "Q4_K_M"  # as in llama.cpp
 _MMPROJ_TAGS = ("F16", "BF16", "F32", "Q8_0")  # in order of preference
 _SPLIT = re.compile(r"-(\d{5})-of-(\d{5})(?=\.gguf$)")

@@ -41,8 +41,9 @@ class Tensor:
         return values if self.columns is None else values[:, self.columns]
 
     def values(self) -> Array:
-        values = np.empty((len(self.rows), self.shape[-1]), np.float32)
-        step = max(1, _CHUNK_ELEMENTS // self.shape[-1])
+        width = prod(self.shape[-1:])
+        values = np.empty((len(self.rows), width), np.float32)
+        step = max(1, _CHUNK_ELEMENTS // width)
         for start in range(0, len(values), step):
             values[start : start + step] = self.row_values(slice(start, start + step))
         return values.reshape(self.shape)

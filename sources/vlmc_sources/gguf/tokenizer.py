@@ -19,6 +19,8 @@ from tokenizers import (
 from vlmc.errors import VlmcError, first_line
 from vlmc_sources.gguf.file import GgufFile
 
+Merges = list[tuple[str, ...]]
+
 QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
     r"|\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -42,12 +44,16 @@ def build_tokenizer(file: GgufFile, image_token: str | None = None) -> Tokenizer
     tokens, types = _vocabulary(file, image_token)
     ids = {token: number for number, token in enumerate(tokens)}
     kind, words = file.get("tokenizer.ggml.model"), file.get("tokenizer.ggml.pre", "default")
-    if kind not in ("gpt2", "llama"):
+    if kind not in ("gpt2", "llama", "gemma4"):
         raise VlmcError(f"{file.path} has a {kind} tokenizer, which vlmc does not know")
     if kind == "gpt2" and words not in _WORDS:
         raise VlmcError(f"{file.path} splits words as {words}; vlmc knows {', '.join(_WORDS)}")
     try:
-        tokenizer = _byte_level(file, ids, words) if kind == "gpt2" else _pieces(file, ids, types)
+        if kind == "gpt2":
+            tokenizer = _byte_level(file, ids, words)
+        else:
+            merges = _listed_merges(file) if kind == "gemma4" else _scored_merges(file, ids, types)
+            tokenizer = _pieces(file, ids, merges)
     except VlmcError:
         raise
     except Exception as error:  # the library raises nothing narrower
@@ -85,8 +91,7 @@ def _vocabulary(file: GgufFile, image_token: str | None) -> tuple[list[str], lis
 
 
 def _byte_level(file: GgufFile, ids: Mapping[str, int], words: str) -> Tokenizer:
-    merges = [tuple(merge.split(" ")) for merge in file.get("tokenizer.ggml.merges")]
-    tokenizer = Tokenizer(models.BPE(ids, merges, ignore_merges=words == "llama-bpe"))
+    tokenizer = Tokenizer(models.BPE(ids, _listed_merges(file), ignore_merges=words == "llama-bpe"))
     pattern = _WORDS[words]
     steps = [pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=pattern is None)]
     if pattern:
@@ -100,13 +105,20 @@ def _byte_level(file: GgufFile, ids: Mapping[str, int], words: str) -> Tokenizer
     return tokenizer
 
 
-def _pieces(file: GgufFile, ids: Mapping[str, int], types: Sequence[int]) -> Tokenizer:
+def _listed_merges(file: GgufFile) -> Merges:
+    return [tuple(merge.split(" ")) for merge in file.get("tokenizer.ggml.merges")]
+
+
+def _scored_merges(file: GgufFile, ids: Mapping[str, int], types: Sequence[int]) -> Merges:
     """SentencePiece joins first the pair whose result has the best score."""
     scores = file.get("tokenizer.ggml.scores")
     pieces = [piece for piece, number in ids.items() if types[number] == TokenType.NORMAL]
     pieces.sort(key=lambda piece: -scores[ids[piece]])
     cuts = ((piece[:at], piece[at:]) for piece in pieces for at in range(1, len(piece)))
-    merges = [(left, right) for left, right in cuts if left in ids and right in ids]
+    return [(left, right) for left, right in cuts if left in ids and right in ids]
+
+
+def _pieces(file: GgufFile, ids: Mapping[str, int], merges: Merges) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE(ids, merges, byte_fallback=True))
     adds_space = file.get("tokenizer.ggml.add_space_prefix", True)
     scheme = "first" if adds_space else "never"

@@ -6,10 +6,12 @@ Where the file is silent, the settings are those of the family's published check
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from math import isqrt
 from typing import Any
 
 import numpy as np
 
+from vlmc_sources.gguf import gemma
 from vlmc_sources.gguf.file import GgufFile
 from vlmc_sources.gguf.tensor import Tensor, concatenate
 
@@ -29,6 +31,19 @@ _SIGLIP_BLOCK = {
 _QWEN_BLOCK = {"ln1": "norm1", "ln2": "norm2", "attn_qkv": "attn.qkv", "attn_out": "attn.proj"}
 _QWEN2_MERGER = {"v.post_ln": "merger.ln_q", "mm.0": "merger.mlp.0", "mm.2": "merger.mlp.2"}
 _CONNECTOR = "model.connector.modality_projection.proj"
+_QWEN3_TYPES = {
+    "qwen3vl": "qwen3_vl",
+    "qwen3vlmoe": "qwen3_vl_moe",
+    "qwen35": "qwen3_5",
+    "qwen35moe": "qwen3_5_moe",
+}
+_MINICPM_MERGER = {"ds_ln": "pre_norm", "ds_ffn_up": "linear_1", "ds_ffn_down": "linear_2"}
+_MINICPM_PROJECTOR = {"input_norm": "pre_norm", "up": "linear_1", "down": "linear_2"}
+_LAST_PRODUCTS = {
+    "idefics3": "mm.model.fc",
+    "minicpmv4_6": "mm.down",
+    "gemma4v": "mm.input_projection",
+}
 _QWEN2_PIXELS, _QWEN3_PIXELS = (3136, 12_845_056), (65_536, 16_777_216)
 
 
@@ -40,6 +55,7 @@ class Tower:
     body: str  # the prefix of the decoder's tensors in this family
     image_markup: tuple[str, str, str]  # the image token, and what stands before and after it
     processor: Settings = field(default_factory=dict)
+    marks: Mapping[str, str] = field(default_factory=dict)  # tokens that its processor names
 
 
 def _idefics3(file: GgufFile, architecture: str) -> Tower:
@@ -135,9 +151,49 @@ def _qwen3(file: GgufFile, architecture: str) -> Tower:
         "num_position_embeddings": file.tensor("v.position_embd.weight").outputs,
         "deepstack_visual_indexes": deepstack_layers(file),
     }
-    kind = {"qwen3vl": "qwen3_vl", "qwen35": "qwen3_5", "qwen35moe": "qwen3_5_moe"}[architecture]
     names = {"ffn_up": "mlp.linear_fc1", "ffn_down": "mlp.linear_fc2"}
-    return _qwen(file, kind, vision, outer, names, _QWEN3_PIXELS)
+    return _qwen(file, _QWEN3_TYPES[architecture], vision, outer, names, _QWEN3_PIXELS)
+
+
+def _minicpm(file: GgufFile, architecture: str) -> Tower:
+    merger = _SIGLIP_BLOCK | _MINICPM_MERGER
+    names = {f"v.vit_merger.{n}": f"model.vision_tower.vit_merger.{m}" for n, m in merger.items()}
+    names |= {f"mm.{n}": f"model.merger.mlp.0.{m}" for n, m in _MINICPM_PROJECTOR.items()}
+    vision, tensors = _siglip(file, "model.vision_tower", names)
+    # The file's own image size is that of a slice.
+    side, patch = vision["image_size"], vision["patch_size"]
+    vision["image_size"] = isqrt(file.tensor("v.position_embd.weight").outputs) * patch
+    mode = {"downsample_mode": f"{file.setting('projector.scale_factor', 4) ** 2}x"}
+    config = {"model_type": "minicpmv4_6", "vision_config": vision}
+    config |= mode | {"insert_layer_id": file.setting("wa_layer_indexes", [6])[0]}
+    preprocessor = (
+        _colours(file)
+        | mode
+        | {
+            "image_processor_type": "MiniCPMV4_6ImageProcessor",
+            "scale_resolution": side,
+            "patch_size": patch,
+            "max_slice_nums": file.setting("max_slice_nums", 9),
+        }
+    )
+    marks = {"image_token": "<|image_pad|>", "video_token": "<|video_pad|>"}
+    for name in ("image", "slice", "image_id"):
+        marks |= {f"{name}_start_token": f"<{name}>", f"{name}_end_token": f"</{name}>"}
+    markup = ("", "<|image_pad|>", "\n")
+    return Tower(config, preprocessor, tensors, "model.language_model", markup, marks=marks)
+
+
+def _gemma(file: GgufFile, architecture: str) -> Tower:
+    vision = gemma.tower_settings(file)
+    return Tower(
+        {"model_type": "gemma4", "vision_config": vision},
+        {"image_processor_type": "Gemma4ImageProcessor", "patch_size": vision["patch_size"]},
+        gemma.tower_tensors(file),
+        "model.language_model",
+        ("", "<|image|>", ""),
+        marks={"image_token": "<|image|>", "boi_token": "<|image>", "eoi_token": "<image|>"}
+        | {"boa_token": "<|audio>", "eoa_token": "<audio|>"},
+    )
 
 
 # For each projector type: its reader, and the architectures of the text files that it goes with.
@@ -146,7 +202,9 @@ PROJECTORS: dict[str, tuple[Callable[[GgufFile, str], Tower], tuple[str, ...]]] 
     "mlp": (_llava, ("llama", "qwen2")),
     "qwen2vl_merger": (_qwen2, ("qwen2vl",)),
     "qwen2.5vl_merger": (_qwen2_5, ("qwen2vl",)),
-    "qwen3vl_merger": (_qwen3, ("qwen3vl", "qwen35", "qwen35moe")),
+    "qwen3vl_merger": (_qwen3, tuple(_QWEN3_TYPES)),
+    "minicpmv4_6": (_minicpm, ("qwen35",)),
+    "gemma4v": (_gemma, ("gemma4",)),
 }
 
 
@@ -156,8 +214,7 @@ def projector_type(file: GgufFile) -> str:
 
 
 def output_width(file: GgufFile) -> int:
-    last = "mm.model.fc.weight" if projector_type(file) == "idefics3" else "mm.2.weight"
-    return file.tensor(last).outputs
+    return file.tensor(f"{_LAST_PRODUCTS.get(projector_type(file), 'mm.2')}.weight").outputs
 
 
 def deepstack_layers(file: GgufFile) -> list[int]:

@@ -138,11 +138,13 @@ class AttendSplits(Kernel):
     def emit(self, k: Emitter) -> None:
         spec, splits = self.spec, split_count(self.spec)
         context, reader = Context(k, spec), HeadReader(k, spec, "q_norm")
-        key_reader = reader.with_norm("k_norm")
-        keys, values = k.inout("keys", spec.element), k.inout("values", spec.element)
+        if spec.has_keys:
+            write_key = KeyWriter(context, reader.with_norm("k_norm"))
+            keys, values = write_key.keys, write_key.values
+        else:
+            keys, values = k.input("keys", spec.element), k.input("values", spec.element)
         partials = Partial(spec, k.output("partials"))
         block = QueryBlock(k, self.isa, spec, rows=1)
-        write_key = KeyWriter(context, key_reader, keys, values)
 
         most_splits = k.variable(k.index(1))
         for row in k.range(0, context.live, carry=[most_splits]):
@@ -150,17 +152,22 @@ class AttendSplits(Kernel):
         for item in k.deal(most_splits.value * context.live * spec.kv_heads):
             head, row = item % spec.kv_heads, item // spec.kv_heads % context.live
             split = item // spec.kv_heads // context.live
-            # A row also stores the new keys of its sequence's earlier rows: the same bytes.
-            for other in k.range(0, row + 1):
-                its_split = context.cache_index(other) // (_STRIPE_PAGES * PAGE_ROWS) % splits
-                is_needed = context.sequence(other).equals(context.sequence(row))
-                with k.when(is_needed & its_split.equals(split)):
-                    write_key(other, head)
+            if spec.has_keys:
+                self._store_new_keys(write_key, row, head, split)
             block.partials = partials.skip(
                 (row * splits + split) * spec.q_heads + head * block.group
             )
             block.read_queries(context, reader, row, row + 1, head)
             _SplitPass(context, block, keys, values)(row, row + 1, head, split)
+
+    def _store_new_keys(self, write_key: KeyWriter, row: Value, head: Value, split: Value) -> None:
+        """A row also stores those of its sequence's earlier rows: the same bytes."""
+        context, splits = write_key.context, split_count(self.spec)
+        for other in context.k.range(0, row + 1):
+            its_split = context.cache_index(other) // (_STRIPE_PAGES * PAGE_ROWS) % splits
+            is_needed = context.sequence(other).equals(context.sequence(row))
+            with context.k.when(is_needed & its_split.equals(split)):
+                write_key(other, head)
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from vlmc_compiler.codegen.values import FLOATS, LANES, Index, Value
 from vlmc_compiler.cpu.isa.base import Isa
 from vlmc_compiler.cpu.kernels.numerics import LOG2_E, activate, exp2, sigmoid, softplus
 from vlmc_compiler.cpu.kernels.rows import NormSpec, RowNorm, sum_of_squares, total
+from vlmc_compiler.cpu.kernels.slots import Place, Slots
 from vlmc_compiler.cpu.kernels.tiles import accumulate, column_runs
 from vlmc_compiler.weights.formats import ceil_div
 
@@ -33,34 +34,6 @@ class DeltaSpec:
         return self.channels + self.v_heads * (self.v_dim + 2)
 
 
-class _Slots:
-    """Declares the bindings that place each row, and walks the live rows in order."""
-
-    def __init__(self, k: Emitter) -> None:
-        self.k = k
-        self.live, self.sequence, self.index, self.slots = (
-            k.input(name, "i32") for name in ("live", "sequence", "cache_index", "slots")
-        )
-
-    def rows(self) -> Iterator[tuple[Value, Value, Value]]:
-        """(row, its state slot, whether it starts its sequence)."""
-        for row in self.k.range(0, self.live.index(0)):
-            yield row, *self.place(row)
-
-    def share(self, pieces: int) -> Iterator[tuple[Value, Value, Value]]:
-        """This workgroup's (first row, end row, piece), if each sequence has `pieces` pieces."""
-        k, live = self.k, self.live.index(0)
-        sequences = self.sequence.index((live - 1).max(0)) + 1
-        low, high = k.share_bounds(sequences * pieces)
-        for start, stop in k.runs(self.sequence.index, k.index(0), live):
-            first = self.sequence.index(start) * pieces
-            for piece in k.range((low - first).max(0), (high - first).min(pieces)):
-                yield start, stop, piece
-
-    def place(self, row: Value) -> tuple[Value, Value]:
-        return self.slots.index(self.sequence.index(row)), self.index[row].equals(0)
-
-
 @dataclass(frozen=True)
 class Convolve(Kernel):
     """y is [rows, channels]. A slot of `recent` holds its sequence's last inputs."""
@@ -77,14 +50,17 @@ class Convolve(Kernel):
 
     def emit(self, k: Emitter) -> None:
         channels, kernel_size = self.spec.channels, self.spec.kernel_size
-        slots = _Slots(k)
+        slots = Slots(k)
         x, weights = k.input("x"), k.input("weights")
         state, out = k.inout("recent"), k.output("y")
 
-        def convolve(row: Value, slot: Value, fresh: Value, at: Index, count: int) -> None:
-            recent = state + (slot * (kernel_size - 1) * channels + at)
+        def convolve(row: Value, place: Place, at: Index, count: int) -> None:
+            earlier, recent = (
+                state + (slot * (kernel_size - 1) * channels + at)
+                for slot in (place.source, place.target)
+            )
             window = [
-                fresh.select(0, recent.load(lag * channels, count))
+                place.fresh.select(0, earlier.load(lag * channels, count))
                 for lag in range(kernel_size - 1)
             ]
             window.append(x.load(row * self.spec.row_width + at, count))
@@ -97,12 +73,12 @@ class Convolve(Kernel):
 
         left = channels % LANES
         low, high = (edge * _CHANNEL_BLOCK for edge in k.share_bounds(self.pieces(1)))
-        for row, slot, fresh in slots.rows():
+        for row, place in slots.rows():
             for at in k.range(low, high.min(channels - left), LANES):
-                convolve(row, slot, fresh, at, LANES)
+                convolve(row, place, at, LANES)
             if left:
                 with k.when((low < channels) & (high >= channels)):
-                    convolve(row, slot, fresh, channels - left, left)
+                    convolve(row, place, channels - left, left)
 
 
 @dataclass(frozen=True)
@@ -126,7 +102,7 @@ class DeltaRule(Kernel):
 
     def emit(self, k: Emitter) -> None:
         spec, size = self.spec, self.spec.v_dim
-        slots = _Slots(k)
+        slots = Slots(k)
         x, convolved, decay_rate, decay_bias = map(
             k.input, ("x", "convolved", "decay_rate", "decay_bias")
         )
@@ -135,7 +111,7 @@ class DeltaRule(Kernel):
         for first, end, piece in slots.share(spec.v_heads * self._parts):
             head, column = piece // self._parts, piece % self._parts * _COLUMN_BLOCK
             for start in k.range(first, end, _ROW_BLOCK):
-                rows, (slot, fresh) = (end - start).min(_ROW_BLOCK), slots.place(start)
+                rows = (end - start).min(_ROW_BLOCK)
                 mixed = convolved + start * spec.channels
                 gates = x + (start * spec.row_width + spec.channels + spec.v_heads * size + head)
                 for row in k.range(0, rows):
@@ -145,9 +121,9 @@ class DeltaRule(Kernel):
                     block.beta[row] = sigmoid(scalars[0])
                 for row in k.range(0, rows):
                     block.read_row(row, mixed + row * spec.channels, head)
-                memory = state + (slot * spec.v_heads + head) * (spec.k_dim * size)
+                memories = state + head * (spec.k_dim * size)
                 for run in self._column_runs(k, column):
-                    block.advance(memory, fresh, rows, run)
+                    block.advance(memories, slots, start, rows, run)
                     for row in k.range(0, rows):
                         recalled = out + ((start + row) * spec.v_heads + head) * size
                         for at, count in run:
@@ -220,21 +196,29 @@ class _DeltaBlock:
             self.values.store(row * size + at, value.load(at, count), count)
 
     def advance(
-        self, memory: Buffer, fresh: Value, rows: Value, run: list[tuple[Index, int]]
+        self,
+        memories: Buffer,
+        slots: Slots,
+        start: Value,
+        rows: Value,
+        run: list[tuple[Index, int]],
     ) -> None:
-        """Takes some columns of the memory through every row, in a copy that fits in L1."""
+        """Takes some columns of a head's memory through every row, in a copy that fits in L1."""
         k, depth, size = self.k, self.spec.k_dim, self.spec.v_dim
-        width = len(run) * LANES
+        width, slot_size = len(run) * LANES, self.spec.v_heads * depth * size
         near, places = k.scratch(depth * width), range(0, width, LANES)
+        first = slots.place(start)
         for channel in k.range(0, depth):
             for place, (at, count) in zip(places, run, strict=True):
-                stored = memory.load(channel * size + at, count)
-                near.store(channel * width + place, fresh.select(0, stored))
-        for row in k.range(0, rows):
-            self._step(near, width, row, run)
-        for channel in k.range(0, depth):
-            for place, (at, count) in zip(places, run, strict=True):
-                memory.store(channel * size + at, near.load(channel * width + place), count)
+                stored = memories.load(first.source * slot_size + channel * size + at, count)
+                near.store(channel * width + place, first.fresh.select(0, stored))
+        for low, high in k.runs(slots.slots.index, start, start + rows):
+            for row in k.range(low - start, high - start):
+                self._step(near, width, row, run)
+            memory = memories + slots.slots.index(low) * slot_size
+            for channel in k.range(0, depth):
+                for place, (at, count) in zip(places, run, strict=True):
+                    memory.store(channel * size + at, near.load(channel * width + place), count)
 
     def _step(self, memory: Buffer, width: int, row: Value, run: list[tuple[Index, int]]) -> None:
         """One pass reads the old memory for both query and key; a second one updates it."""

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from vlmc_compiler.codegen.emitter import Emitter, Kernel
-from vlmc_compiler.codegen.values import F32
+from vlmc_compiler.codegen.values import F32, FLOATS
 from vlmc_compiler.cpu.kernels.matmul import MatmulSpec, TileWriter
 from vlmc_compiler.cpu.kernels.numerics import LOG2_E, exp2, sigmoid
 
@@ -19,6 +19,11 @@ class Route(Kernel):
     name = "route"
     experts: int
     chosen: int
+    has_shared: bool  # then a row's last score is the shared expert's gate
+
+    @property
+    def scores(self) -> int:
+        return self.experts + 1 if self.has_shared else self.experts
 
     def pieces(self, rows: int) -> int:
         return 1
@@ -35,7 +40,7 @@ class Route(Kernel):
 
         for row in k.range(0, live):
             for at, count in k.chunks(self.experts):
-                remaining.store(at, scores.load(row * (self.experts + 1) + at, count), count)
+                remaining.store(at, scores.load(row * self.scores + at, count), count)
             first = row * self.chosen
             for choice in k.range(first, first + self.chosen):
                 best, winner = k.variable(remaining[0]), k.variable(k.index(0))
@@ -89,7 +94,7 @@ class ExpertMatmul(Kernel):
 
 @dataclass(frozen=True)
 class Combine(Kernel):
-    """Adds each row's routed experts and its gated shared expert to the residual."""
+    """Adds each row's routed experts and any gated shared expert to the residual."""
 
     name = "combine"
     route: Route
@@ -103,16 +108,17 @@ class Combine(Kernel):
         return rows
 
     def emit(self, k: Emitter) -> None:
-        experts, chosen, width = self.route.experts, self.route.chosen, self.width
+        route, chosen, width = self.route, self.route.chosen, self.width
         live, routed, places = k.input("live", "i32"), k.input("routed"), k.input("places", "i32")
-        shares, scores, shared, residual = map(k.input, ("shares", "scores", "shared", "residual"))
+        shares, scores = k.input("shares"), k.input("scores")
+        shared, residual = k.optional_input(route.has_shared, "shared"), k.input("residual")
         out = k.output("y")
         for row in k.share(live.index(0)):
-            gate = sigmoid(scores[row * (experts + 1) + experts])
+            gate = sigmoid(scores[(row + 1) * route.scores - 1])
             choices = [row * chosen + i for i in range(chosen)]
             terms = [(routed + places.index(choice) * width, shares[choice]) for choice in choices]
             for at, count in k.chunks(width):
-                y = shared.load(row * width + at, count) * gate
+                y = shared.load(row * width + at, count) * gate if shared else k.constant(0, FLOATS)
                 for source, share in terms:
                     y = source.load(at, count).fma(share, y)
                 out.store(row * width + at, y + residual.load(row * width + at, count), count)

@@ -28,6 +28,10 @@ class AttentionSpec:
     context: Literal["paged", "segments", "all"]
     table_width: int = 0
     window: int | None = None
+    first_key: int = 0
+    ring_pages: int = 0  # if set, `pages` has each row's slot, and a slot has this many pages
+    value_norm: NormSpec | None = None
+    has_keys: bool = True  # or else its rows have no keys and values, which are already stored
 
     @property
     def padded_dim(self) -> int:
@@ -35,8 +39,13 @@ class AttentionSpec:
         return ceil_div(self.head_dim, LANES) * LANES
 
     @property
+    def first_gate(self) -> int:
+        """Among a row's heads."""
+        return self.q_heads + (2 * self.kv_heads if self.has_keys else 0)
+
+    @property
     def row_width(self) -> int:
-        return (self.q_heads * (2 if self.gated else 1) + 2 * self.kv_heads) * self.head_dim
+        return (self.first_gate + (self.q_heads if self.gated else 0)) * self.head_dim
 
 
 class _Paging(NamedTuple):
@@ -68,8 +77,8 @@ class Context:
             return self.segments.index(2 * row), self.segments.index(2 * row + 1)
         if not self.paging:
             return self.k.index(0), self.live
-        stop = self.cache_index(row) + 1
-        return (stop - self.spec.window).max(0) if self.spec.window else self.k.index(0), stop
+        stop, first, window = self.cache_index(row) + 1, self.spec.first_key, self.spec.window
+        return (stop - window).max(first) if window else self.k.index(first), stop
 
     def share(self, pieces: Value) -> Iterator[Value]:
         """Adjacent pieces reuse their keys, unless segments make their costs uneven."""
@@ -77,7 +86,9 @@ class Context:
 
     def page_start(self, row: Value, page: Value, head: Value) -> Value:
         """Where one head of the `page`-th page of a row's sequence starts in the pool."""
-        if self.paging:
+        if self.paging and (ring := self.spec.ring_pages):
+            page = self.paging.pages.index(row) * ring + page % ring
+        elif self.paging:
             page = self.paging.pages.index(self.sequence(row) * self.spec.table_width + page)
         return (page * self.spec.kv_heads + head) * (PAGE_ROWS * self.spec.head_dim)
 
@@ -119,8 +130,12 @@ class HeadReader:
 class KeyWriter:
     """Stores one head of one row: its key as a column of the page, its value as a line."""
 
-    def __init__(self, context: Context, reader: HeadReader, keys: Buffer, values: Buffer) -> None:
-        self.context, self.reader, self.keys, self.values = context, reader, keys, values
+    def __init__(self, context: Context, reader: HeadReader) -> None:
+        """Declares the last input, the values' norm, and then the two pools."""
+        k, spec, self.context, self.reader = context.k, context.spec, context, reader
+        self.value_norm = RowNorm(k, spec.value_norm, spec.head_dim, "v_norm")
+        access: Access = "inout" if spec.context == "paged" else "output"
+        self.keys, self.values = (k.bind(name, spec.element, access) for name in ("keys", "values"))
         self.key = context.k.scratch(context.spec.head_dim)
         self.stored_key = context.k.scratch(context.spec.head_dim, context.spec.element)
 
@@ -129,10 +144,12 @@ class KeyWriter:
         index = self.context.cache_index(row)
         page, line = self.context.page_start(row, index // PAGE_ROWS, head), index % PAGE_ROWS
         self.reader.read_into(self.key, row, spec.q_heads + head)
-        value = self.reader.raw(row, spec.q_heads + spec.kv_heads + head)
+        read_value = self.value_norm.reader(
+            self.reader.raw(row, spec.q_heads + spec.kv_heads + head)
+        )
         for at, count in k.chunks(spec.head_dim):
             self.stored_key.store(at, self._storable(self.key.load(at, count)), count)
-            stored_value = self._storable(value.load(at, count))
+            stored_value = self._storable(read_value(at, count))
             self.values.store(page + line * spec.head_dim + at, stored_value, count)
         for channel in k.range(0, spec.head_dim):
             self.keys[page + channel * PAGE_ROWS + line] = self.stored_key[channel]
@@ -158,9 +175,7 @@ class StoreKeys(Kernel):
     def emit(self, k: Emitter) -> None:
         spec = self.spec
         context, reader = Context(k, spec), HeadReader(k, spec, "k_norm")
-        access: Access = "inout" if spec.context == "paged" else "output"
-        keys, values = (k.bind(name, spec.element, access) for name in ("keys", "values"))
-        write = KeyWriter(context, reader, keys, values)
+        write = KeyWriter(context, reader)
         for item in k.share(context.live.ceil_div(_STORED_TOGETHER) * spec.kv_heads):
             first = item // spec.kv_heads * _STORED_TOGETHER
             for row in k.range(first, (first + _STORED_TOGETHER).min(context.live)):

@@ -61,6 +61,8 @@ def activate(x: Value, activation: Activation | None, degree: int = 6) -> Value:
         case "gelu_tanh":
             slope = -2 * sqrt(2 / pi) * LOG2_E
             return swish(x * (x * x).fma(0.044715 * slope, slope))
+        case "softcap_30":
+            return 60.0 / _logistic_divisor(x * (-LOG2_E / 15), degree) - 30.0
         case "gelu":
             t = 1.0 / x.math("absf").fma(_ERFC_RATE / sqrt(2), 1.0)
             tail = _polynomial(t, _ERFC_TERMS) * exp2(x * x * (-LOG2_E / 2), degree) * 0.5

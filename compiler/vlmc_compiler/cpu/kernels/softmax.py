@@ -66,9 +66,7 @@ class Partial:
         """`x` holds the output gates, if there are any."""
         spec = self.spec
         inverse = 1.0 / self.row_sum.load(0).sum()
-        gates = x + (
-            row * spec.row_width + (spec.q_heads + 2 * spec.kv_heads + head) * spec.head_dim
-        )
+        gates = x + (row * spec.row_width + (spec.first_gate + head) * spec.head_dim)
         for at, count in out.emitter.chunks(spec.head_dim):
             y = self.output.load(at) * inverse
             if spec.gated:

@@ -111,9 +111,14 @@ def _messages(message: object, where: str) -> Iterator[Json]:
                 has_results = True
                 flag = [{"type": "text", "text": "Error: "}] if rest.get("is_error") else []
                 result = _parts(rest.get("content") or "", f"{name}.content")
-                yield {"role": "tool", "content": [*flag, *result]}
-            case {"type": "tool_use", "name": str(function), "input": dict(arguments)}:
-                own["tool_calls"].append({"function": {"name": function, "arguments": arguments}})
+                yield {
+                    "role": "tool",
+                    "tool_call_id": rest.get("tool_use_id"),
+                    "content": flag + result,
+                }
+            case {"type": "tool_use", "name": str(function), "input": dict(arguments), **rest}:
+                called = {"name": function, "arguments": arguments}
+                own["tool_calls"].append({"id": rest.get("id"), "function": called})
             case {"type": "thinking", "thinking": str(thought)}:
                 own["reasoning_content"] = own.get("reasoning_content", "") + thought
             case {"type": "redacted_thinking"}:

@@ -1,4 +1,4 @@
-"""Reads one tool call. Qwen3-VL writes it as JSON, and Qwen3.5 as tags."""
+"""Reads one tool call. It may be JSON, tags, or a name and its arguments."""
 
 import json
 import math
@@ -11,6 +11,9 @@ from vlmc.engine.schemas import Schema, alternatives, listed_values
 _FUNCTION = re.compile(r"<function=([^>]+)>(.*)</function>", re.DOTALL)
 _PARAMETER = re.compile(r"<parameter=([^>]+)>\n?")
 _VALUE_END = re.compile(r"\n?</parameter>")
+_NAMED = re.compile(r"call:([^{]+)(\{.*\})", re.DOTALL)
+_BARE_KEY = re.compile(r"(?<=[{,])\s*([^\s{}\[\],:][^{}\[\],:]*):")
+_QUOTE = '<|"|>'
 _PYTHON_SPELLINGS = {"True": "true", "False": "false", "None": "null"}
 
 
@@ -28,6 +31,8 @@ def parse_call(body: str, schemas: Mapping[str, Schema]) -> tuple[str, str] | No
     name: object
     if tags := _FUNCTION.fullmatch(body.strip()):
         name, arguments = tags[1], _tagged_arguments(tags[2], schemas.get(tags[1], {}))
+    elif named := _NAMED.fullmatch(body.strip()):
+        name, arguments = named[1], _json_or(named[2], None) or _json_or(_as_json(named[2]), None)
     elif isinstance(call := _json_or(body, None), dict):
         name, arguments = call.get("name"), call.get("arguments", {})
     else:
@@ -37,6 +42,14 @@ def parse_call(body: str, schemas: Mapping[str, Schema]) -> tuple[str, str] | No
     # A lone surrogate goes back to the escape that it came as.
     text = json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
     return name, text
+
+
+def _as_json(text: str) -> str:
+    """Gemma 4 leaves keys bare, and puts strings between special tokens with no escapes."""
+    parts = text.split(_QUOTE)
+    parts[::2] = [_BARE_KEY.sub(lambda key: f"{json.dumps(key[1])}:", part) for part in parts[::2]]
+    parts[1::2] = map(json.dumps, parts[1::2])
+    return "".join(parts)
 
 
 def _tagged_arguments(text: str, root: Schema) -> dict[str, Any] | None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from vlmc.engine.detokenizer import open_ending
-from vlmc.prompt.template import CALL_END, CALL_START, THOUGHT_END
+from vlmc.prompt.dialect import Dialect
 from vlmc.server.apis.call_parser import parse_call
 from vlmc.server.apis.chat_request import Function
 
@@ -39,13 +39,14 @@ class OutputParser:
         is_one_call: bool = False,
         several_calls: bool = True,
         calls_are_held: bool = False,
+        dialect: Dialect | None = None,
     ) -> None:
         """If `calls_are_held` by a grammar, each will parse once it has really ended."""
         self._schemas = {function.name: function.parameters or {} for function in functions}
         self._after_thought = "bare call" if is_one_call else "content"
         self._state = "thought" if thinking else self._after_thought
         self._several_calls, self._calls_are_held = several_calls, calls_are_held
-        self._held = ""
+        self._dialect, self._held = dialect or Dialect(), ""
         self._call_so_far = ""  # up to a closing marker that was only a part of an argument
         self._trims = False  # the blank lines after a thought or a call are layout
         self.calls = 0
@@ -69,14 +70,16 @@ class OutputParser:
         if self._state in ("thought", "content"):
             yield from self._say(self._held)
         else:
-            opening = CALL_START if self._state == "call" else ""
+            opening = self._dialect.call_start if self._state == "call" else ""
             body = self._call_so_far + self._held
             yield from self._call(parse_call(body, self._schemas), opening + body)
 
     def _mark(self) -> str | None:
         if self._state == "content":
-            return CALL_START if self._schemas else None
-        return {"thought": THOUGHT_END, "call": CALL_END}.get(self._state)
+            return self._dialect.call_start if self._schemas else None
+        return {"thought": self._dialect.thought_end, "call": self._dialect.call_end}.get(
+            self._state
+        )
 
     def _say(self, text: str) -> Iterator[Piece]:
         if self._trims:
@@ -88,9 +91,9 @@ class OutputParser:
     def _close_call(self, body: str) -> Iterator[Piece]:
         call = parse_call(body, self._schemas)
         if call is None and self._calls_are_held:
-            self._call_so_far = body + CALL_END
+            self._call_so_far = body + self._dialect.call_end
             return
-        yield from self._call(call, CALL_START + body + CALL_END)
+        yield from self._call(call, self._dialect.call_start + body + self._dialect.call_end)
         self._state, self._call_so_far = "content", ""
 
     def _call(self, call: tuple[str, str] | None, written: str) -> Iterator[Piece]:

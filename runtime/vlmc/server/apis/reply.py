@@ -3,10 +3,11 @@
 import secrets
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, astuple, dataclass, replace
 
 from vlmc.engine.request import Logprobs, Request, TextDelta
-from vlmc.results import Generation
+from vlmc.prompt.dialect import Dialect
+from vlmc.results import Generation, Speculation
 from vlmc.server.apis.chat_request import ChatBody, RequestBody
 from vlmc.server.apis.fields import Json
 from vlmc.server.apis.output_parser import OutputParser, Piece
@@ -19,6 +20,7 @@ class Question:
     request: Request
     token_bytes: Callable[[int], bytes]
     counts_image_tokens: bool
+    dialect: Dialect
 
     @property
     def prompt_tokens(self) -> int:
@@ -38,6 +40,7 @@ class Question:
             is_one_call=body.must_call,
             several_calls=body.parallel_tool_calls,
             calls_are_held=body.holds_calls,
+            dialect=self.dialect,
         )
 
     def _count(self, rows: int) -> int:
@@ -61,7 +64,9 @@ class Reply(ABC):
         """The first answer, with the tokens of all of them in its usage."""
         first = self._results[0]
         written = sum(result.usage.completion_tokens for result in self._results.values())
-        return replace(first, usage=replace(first.usage, completion_tokens=written))
+        guesses = zip(*(astuple(r.speculation) for r in self._results.values()), strict=True)
+        usage = replace(first.usage, completion_tokens=written)
+        return replace(first, usage=usage, speculation=Speculation(*map(sum, guesses)))
 
     def opening(self) -> Iterator[Json]:
         yield from ()
@@ -90,9 +95,13 @@ class Reply(ABC):
 
     def _figures(self) -> Json:
         """vlmc's own additions to a reply."""
-        first = self._results[0]
-        images = [asdict(image) for image in first.images]
-        return {"timings": asdict(first.timings), "images": images, "notices": first.notices}
+        total = self.total
+        return {
+            "timings": asdict(total.timings),
+            "speculation": asdict(total.speculation),
+            "images": [asdict(image) for image in total.images],
+            "notices": total.notices,
+        }
 
     def _token(self, token: int, logprob: float) -> Json:
         raw = self._question.token_bytes(token)

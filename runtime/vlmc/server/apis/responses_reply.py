@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from itertools import count
 
 from vlmc.engine.request import Logprobs
-from vlmc.prompt.template import THOUGHT_END
 from vlmc.results import Generation
 from vlmc.server.apis.chat_reply import error_body
 from vlmc.server.apis.fields import Json
@@ -140,7 +139,7 @@ class ResponseReply(Reply):
     def _reasoning_tokens(self, result: Generation) -> int:
         if not self._question.request.prompt.opens_thought:
             return 0
-        end, tail = THOUGHT_END.encode(), b""
+        end, tail = self._question.dialect.thought_end.encode(), b""
         for number, token in enumerate(result.token_ids, 1):
             tail = tail[-len(end) :] + self._question.token_bytes(token)
             if end in tail:

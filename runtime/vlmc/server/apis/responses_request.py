@@ -135,11 +135,12 @@ def _continues(last: Json, message: Json) -> bool:
 
 def _message(item: object, where: str) -> Json:
     match item:
-        case {"type": "function_call", "name": str(name), "arguments": str(arguments)}:
-            call = {"function": {"name": name, "arguments": arguments}}
+        case {"type": "function_call", "name": str(name), "arguments": str(arguments), **rest}:
+            call = {"id": rest.get("call_id"), "function": {"name": name, "arguments": arguments}}
             return {"role": "assistant", "content": [], "tool_calls": [call]}
-        case {"type": "function_call_output", "output": output}:
-            return {"role": "tool", "content": _parts(output, f"{where}.output")}
+        case {"type": "function_call_output", "output": output, **rest}:
+            parts = _parts(output, f"{where}.output")
+            return {"role": "tool", "tool_call_id": rest.get("call_id"), "content": parts}
         case {"type": "reasoning", **rest}:
             parts = _parts(rest.get("content") or rest.get("summary") or [], f"{where}.content")
             thought = "".join(part["text"] for part in parts if "text" in part)

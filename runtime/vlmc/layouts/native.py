@@ -1,12 +1,45 @@
 """The native-resolution plan: one tile, with each side rounded to whole tokens."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from math import ceil, floor, sqrt
+from typing import TYPE_CHECKING, Literal
 
 from PIL import Image
+from pydantic import PositiveInt
 
-from vlmc.artifact.manifest import ImageRecipe, NativeResolution
-from vlmc.images.layouts.base import Plan, Size
+from vlmc.layouts.base import Layout, Plan, Size
+
+if TYPE_CHECKING:
+    from vlmc.layouts.recipe import ImageRecipe
+
+
+_SMALLEST_BUCKET_TOKENS = 64
+
+
+class NativeResolution(Layout):
+    """One tile in about the image's own size and shape."""
+
+    # The published limits allow 16,384 tokens an image, which on a CPU looks like a hang.
+    default_cap = 1024
+
+    kind: Literal["native"]
+    min_pixels: PositiveInt
+    max_pixels: PositiveInt
+    enlarge_thin_sides: bool
+
+    def plan(self, recipe: ImageRecipe, size: Size, budget: int | None, alone: bool) -> Plan:
+        return _plan(recipe, self, size, budget)
+
+    def low_detail_tokens(self, recipe: ImageRecipe) -> int:
+        return 256
+
+    def patch_buckets(self, recipe: ImageRecipe) -> list[int]:
+        buckets = [_SMALLEST_BUCKET_TOKENS * recipe.merge**2]
+        while buckets[-1] * recipe.patch**2 < self.max_pixels:
+            buckets.append(4 * buckets[-1])
+        return buckets
 
 
 @dataclass(frozen=True)
@@ -20,10 +53,6 @@ class NativePlan(Plan):
         return self.columns * unit, self.rows * unit
 
     @property
-    def tokens(self) -> int:
-        return self.columns * self.rows
-
-    @property
     def grid(self) -> Size:
         return self.columns, self.rows
 
@@ -34,9 +63,7 @@ class NativePlan(Plan):
         return [self._resize(image, self.size)]
 
 
-def plan_native(
-    recipe: ImageRecipe, layout: NativeResolution, size: Size, budget: int | None
-) -> Plan:
+def _plan(recipe: ImageRecipe, layout: NativeResolution, size: Size, budget: int | None) -> Plan:
     unit = recipe.patch * recipe.merge
     most = layout.max_pixels if budget is None else min(layout.max_pixels, budget * unit**2)
     least = min(layout.min_pixels, most)

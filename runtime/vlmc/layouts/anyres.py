@@ -1,16 +1,43 @@
 """The any-resolution plan of LLaVA-NeXT and LLaVA-OneVision."""
 
+from __future__ import annotations
+
 from collections.abc import Sequence
 from dataclasses import dataclass
 from math import ceil, sqrt
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 from PIL import Image
+from pydantic import Field, PositiveInt
 
 from vlmc.arrays import Floats
-from vlmc.artifact.manifest import AnyResolution, ImageRecipe
-from vlmc.images.layouts.base import Plan, Size, cut_tiles, pad_centred, within_budget
-from vlmc.images.patches import axis_taps
+from vlmc.layouts.base import Plan, Size, SquareTiles, cut_tiles, pad_centred, within_budget
+from vlmc.layouts.taps import axis_taps
+
+if TYPE_CHECKING:
+    from vlmc.layouts.recipe import ImageRecipe
+
+
+class AnyResolution(SquareTiles):
+    """The whole image, then the best-fitting grid unpadded, with a newline after each line."""
+
+    takes_newline = True
+
+    kind: Literal["anyres"]
+    grids: tuple[tuple[PositiveInt, PositiveInt], ...] = Field(min_length=1)  # (height, width)
+    max_tiles: PositiveInt | None  # shrink the features to about this many tiles' worth
+    only_when_alone: bool  # among several images, each becomes one padded tile
+
+    def plan(self, recipe: ImageRecipe, size: Size, budget: int | None, alone: bool) -> Plan:
+        plans = [GridPlan(recipe, self, size, (width, height)) for height, width in self.grids]
+        plans = [plan for plan in plans if budget is None or plan.tokens <= budget]
+        if not plans or (self.only_when_alone and not alone):
+            return within_budget(WholePlan(recipe, self.tile), budget)
+        return max(plans, key=_fit)
+
+    def low_detail_tokens(self, recipe: ImageRecipe) -> int:
+        return WholePlan(recipe, self.tile).tokens
 
 
 @dataclass(frozen=True)
@@ -24,8 +51,8 @@ class WholePlan(Plan):
         return self.tile, self.tile
 
     @property
-    def tokens(self) -> int:
-        return (self.tile // self.recipe.patch) ** 2 + 1
+    def spans(self) -> list[int]:
+        return [(self.tile // self.recipe.patch) ** 2 + 1]
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         return [self._resize(self._pad_to_square(image), self.size)]
@@ -49,22 +76,19 @@ class GridPlan(Plan):
         return min(ceil(width * (full_height / height)), full_width), full_height
 
     @property
-    def tokens(self) -> int:
+    def spans(self) -> list[int]:
         columns, rows = self._shrunk
-        return self._side**2 + rows * (columns + 1)
+        return [self._side**2 + rows * (columns + 1)]
 
     @property
-    def tile_size(self) -> Size:
-        return self.layout.tile, self.layout.tile
-
-    @property
-    def tile_count(self) -> int:
-        return 1 + self.canvas[0] * self.canvas[1] // self.layout.tile**2
+    def tiles(self) -> list[Size]:
+        tile = self.layout.tile
+        return [(tile, tile)] * (1 + self.canvas[0] * self.canvas[1] // tile**2)
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         tile = self.layout.tile
         padded = pad_centred(self._resize(image, self.size), self.canvas, (0, 0, 0))
-        return [self._resize(image, (tile, tile)), *cut_tiles(padded, tile)]
+        return [self._resize(image, (tile, tile)), *cut_tiles(padded, (tile, tile))]
 
     def assemble(self, tiles: Sequence[Floats], newline: Floats | None) -> Floats:
         assert newline is not None
@@ -105,16 +129,6 @@ class GridPlan(Plan):
             if ratio > 1.1:
                 return int(columns // ratio), int(rows // ratio)
         return columns, rows
-
-
-def plan_any_resolution(
-    recipe: ImageRecipe, layout: AnyResolution, size: Size, budget: int | None, alone: bool
-) -> Plan:
-    plans = [GridPlan(recipe, layout, size, (width, height)) for height, width in layout.grids]
-    plans = [plan for plan in plans if budget is None or plan.tokens <= budget]
-    if not plans or (layout.only_when_alone and not alone):
-        return within_budget(WholePlan(recipe, layout.tile), budget)
-    return max(plans, key=_fit)
 
 
 def _fit(plan: GridPlan) -> tuple[int, int]:

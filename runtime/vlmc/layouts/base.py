@@ -1,18 +1,55 @@
 """What an image of a given size turns into. A plan needs no pixels until it cuts them."""
 
+from __future__ import annotations
+
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 from PIL import Image
+from pydantic import PositiveInt
 
 from vlmc.arrays import Floats
-from vlmc.artifact.manifest import ImageRecipe
 from vlmc.errors import VlmcError
+from vlmc.records import Record
+
+if TYPE_CHECKING:
+    from vlmc.layouts.recipe import ImageRecipe
 
 Size = tuple[int, int]  # (width, height), as in Pillow
 _LONGEST_EXACT_SIDE = 1 << 16
+
+
+class Layout(Record, ABC):
+    """A way of cutting images, with its settings as the manifest has them."""
+
+    takes_newline: ClassVar[bool] = False  # a learned row from the tower, for `Plan.assemble`
+    default_cap: ClassVar[int | None] = None  # on an image's tokens, if no budget is given
+
+    @abstractmethod
+    def plan(self, recipe: ImageRecipe, size: Size, budget: int | None, alone: bool) -> Plan:
+        """`alone` says that the prompt has no other image."""
+
+    @abstractmethod
+    def low_detail_tokens(self, recipe: ImageRecipe) -> int:
+        """A budget for one tile, or for about 512 by 512 pixels."""
+
+    @abstractmethod
+    def patch_buckets(self, recipe: ImageRecipe) -> list[int]:
+        """The rows that the tower is compiled for. The last holds any tile."""
+
+
+class SquareTiles(Layout):
+    tile: PositiveInt
+
+    def low_detail_tokens(self, recipe: ImageRecipe) -> int:
+        return recipe.tokens((self.tile, self.tile))
+
+    def patch_buckets(self, recipe: ImageRecipe) -> list[int]:
+        return [recipe.patches((self.tile, self.tile))]
 
 
 @dataclass(frozen=True)
@@ -27,22 +64,18 @@ class Plan(ABC):
         """The resolution at which the model sees the image."""
 
     @property
-    @abstractmethod
-    def tokens(self) -> int: ...
+    def tiles(self) -> list[Size]:
+        """The sizes of what `cut` gives."""
+        return [self.size]
 
     @property
-    def tile_size(self) -> Size:
-        return self.size
+    def spans(self) -> list[int]:
+        """The tokens that each placeholder of the markup stands for."""
+        return [self.recipe.tokens(tile) for tile in self.tiles]
 
-    @property
-    def tile_count(self) -> int:
-        return 1
-
-    @property
-    def tile_patches(self) -> int:
-        """The rows that the tower takes for each tile."""
-        (width, height), recipe = self.tile_size, self.recipe
-        return recipe.class_rows + (width // recipe.patch) * (height // recipe.patch)
+    @cached_property
+    def tokens(self) -> int:
+        return sum(self.spans)
 
     def source_size(self, shape: Size) -> Size:
         """The size of an image of this shape that has just the detail that the plan uses."""
@@ -58,8 +91,8 @@ class Plan(ABC):
         """The tokens' arrangement, if it is a single rectangle."""
         return None
 
-    def markup(self, placeholder: str) -> str:
-        """The prompt text for the image; each placeholder stands for an equal share of tokens."""
+    def markup(self, placeholder: str, number: int) -> str:
+        """The prompt's text for its `number`-th image, counted from 0."""
         return placeholder
 
     def assemble(self, tiles: Sequence[Floats], newline: Floats | None) -> Floats:
@@ -79,19 +112,16 @@ class Plan(ABC):
         return pad_centred(image, (max(image.size),) * 2, (red, green, blue))
 
 
-def tile_tokens(recipe: ImageRecipe, tile: int) -> int:
-    return (tile // recipe.patch // recipe.merge) ** 2 + recipe.class_rows - recipe.dropped_rows
-
-
 def pad_centred(image: Image.Image, size: tuple[int, ...], colour: tuple[int, ...]) -> Image.Image:
     canvas = Image.new("RGB", (size[0], size[1]), colour)
     canvas.paste(image, ((size[0] - image.width) // 2, (size[1] - image.height) // 2))
     return canvas
 
 
-def cut_tiles(image: Image.Image, tile: int) -> list[Image.Image]:
-    corners = ((x, y) for y in range(0, image.height, tile) for x in range(0, image.width, tile))
-    return [image.crop((x, y, x + tile, y + tile)) for x, y in corners]
+def cut_tiles(image: Image.Image, tile: Size) -> list[Image.Image]:
+    width, height = tile
+    corners = ((x, y) for y in range(0, image.height, height) for x in range(0, image.width, width))
+    return [image.crop((x, y, x + width, y + height)) for x, y in corners]
 
 
 def within_budget(plan: Plan, budget: int | None) -> Plan:

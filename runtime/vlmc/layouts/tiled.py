@@ -1,13 +1,54 @@
 """Plans for towers that take square tiles: one tile, or a grid of them and the whole image."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 from PIL import Image
+from pydantic import PositiveInt
 
-from vlmc.artifact.manifest import ImageRecipe, SingleTile, SplitTiles
-from vlmc.images.layouts.base import Plan, Size, cut_tiles, tile_tokens, within_budget
+from vlmc.layouts.base import Plan, Size, SquareTiles, cut_tiles, within_budget
+
+if TYPE_CHECKING:
+    from vlmc.layouts.recipe import ImageRecipe
 
 _LONGEST_EDGE = 4096  # transformers' own ceiling for split images
+
+
+class SingleTile(SquareTiles):
+    """The image becomes one square tile."""
+
+    kind: Literal["single"]
+    shortest_edge: PositiveInt | None  # scale to this and crop the centre; None stretches
+    pad_to_square: bool
+
+    def plan(self, recipe: ImageRecipe, size: Size, budget: int | None, alone: bool) -> Plan:
+        return within_budget(SinglePlan(recipe, self), budget)
+
+
+class SplitTiles(SquareTiles):
+    """A grid of tiles and then the whole image, each introduced by tokens."""
+
+    kind: Literal["split"]
+    longest_edge: PositiveInt
+    split: bool
+    separator: str
+    tile_label: str
+    whole_label: str
+
+    def plan(self, recipe: ImageRecipe, size: Size, budget: int | None, alone: bool) -> Plan:
+        """The finest grid within the budget, or else the whole image as one tile."""
+        tile = self.tile
+        smaller = range((self.longest_edge - 1) // tile * tile, tile, -tile)
+        edges = [self.longest_edge, *smaller] if self.split else []
+        for edge in edges:
+            scaled = _scale_longest(size, edge)
+            plan = SplitPlan(recipe, self, scaled, *_tile_counts(scaled, tile))
+            if budget is None or plan.tokens <= budget:
+                return plan
+        whole = SplitPlan(recipe, self, _scale_longest(size, self.longest_edge), 1, 1)
+        return within_budget(whole, budget)
 
 
 @dataclass(frozen=True)
@@ -17,10 +58,6 @@ class SinglePlan(Plan):
     @property
     def size(self) -> Size:
         return self.layout.tile, self.layout.tile
-
-    @property
-    def tokens(self) -> int:
-        return tile_tokens(self.recipe, self.layout.tile)
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         edge, tile = self.layout.shortest_edge, self.layout.tile
@@ -51,20 +88,12 @@ class SplitPlan(Plan):
         return self.columns * self.layout.tile, self.rows * self.layout.tile
 
     @property
-    def tokens(self) -> int:
-        return self.tile_count * tile_tokens(self.recipe, self.layout.tile)
-
-    @property
-    def tile_size(self) -> Size:
-        return self.layout.tile, self.layout.tile
-
-    @property
-    def tile_count(self) -> int:
-        grid = self.columns * self.rows
-        return 1 if grid == 1 else grid + 1  # the whole image follows a grid
+    def tiles(self) -> list[Size]:
+        grid, tile = self.columns * self.rows, self.layout.tile
+        return [(tile, tile)] * (1 if grid == 1 else grid + 1)  # the whole image follows a grid
 
     def source_size(self, shape: Size) -> Size:
-        return self.scaled if self.tile_count > 1 else super().source_size(shape)
+        return self.scaled if len(self.tiles) > 1 else super().source_size(shape)
 
     def cut(self, image: Image.Image) -> list[Image.Image]:
         # Three resizes in a row, because that is what the model was trained on.
@@ -72,9 +101,9 @@ class SplitPlan(Plan):
         image = self._resize(self._resize(image, self.scaled), self.size)
         if image.size == (tile, tile):
             return [image]
-        return [*cut_tiles(image, tile), self._resize(image, (tile, tile))]
+        return [*cut_tiles(image, (tile, tile)), self._resize(image, (tile, tile))]
 
-    def markup(self, placeholder: str) -> str:
+    def markup(self, placeholder: str, number: int) -> str:
         layout = self.layout
         whole = layout.separator + layout.whole_label + placeholder + layout.separator
         if self.columns * self.rows == 1:
@@ -88,21 +117,6 @@ class SplitPlan(Plan):
                 text += layout.separator + label + placeholder
             text += "\n"
         return f"{text}\n{whole}"
-
-
-def plan_split(recipe: ImageRecipe, layout: SplitTiles, size: Size, budget: int | None) -> Plan:
-    """The finest grid within the budget, or else the whole image as one tile."""
-    tile = layout.tile
-    smaller = range((layout.longest_edge - 1) // tile * tile, tile, -tile)
-    edges = [layout.longest_edge, *smaller] if layout.split else []
-    for edge in edges:
-        scaled = _scale_longest(size, edge)
-        columns, rows = _tile_counts(scaled, tile)
-        plan = SplitPlan(recipe, layout, scaled, columns, rows)
-        if budget is None or plan.tokens <= budget:
-            return plan
-    whole = SplitPlan(recipe, layout, _scale_longest(size, layout.longest_edge), 1, 1)
-    return within_budget(whole, budget)
 
 
 def _with_long_side(size: Size, length: int) -> Size:

@@ -1,0 +1,60 @@
+"""A multi-token-prediction head: one more layer, which guesses the token after the next.
+
+Its row t joins token t with the decoder's output for row t - 1. So its cache depends on no later
+token, and is shared and cut like any other. Its row 0 has no earlier output, and is never seen.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from jax import Array
+
+from vlmc_graphs import ops
+from vlmc_graphs.batch import Heads, Rotation, Rows, State
+from vlmc_graphs.layers import StateSpec, paged_state
+from vlmc_graphs.weights import Linear, Norm
+
+
+@dataclass(frozen=True)
+class DraftHead:
+    embedding_norm: Norm
+    from_embedding: Linear
+    hidden_norm: Norm
+    from_hidden: Linear
+    attention_norm: Norm
+    keys: Linear  # and values
+    queries: Linear  # and output gates
+    heads: Heads
+    out: Linear
+    feed_forward: Callable[[Array, Array], Array]
+    norm: Norm
+
+    def states(self) -> list[StateSpec]:
+        last = StateSpec("recurrent", {"hidden": (self.from_hidden.matrix.inputs,)})
+        return [paged_state(self.heads), last]
+
+    def remember(
+        self, embeddings: Array, hidden: Array, rows: Rows, rotation: Rotation, states: list[State]
+    ) -> list[State]:
+        """Fills its cache in the decoder's own step. `hidden` has passed the final norm."""
+        cache, [last] = states
+        earlier, last = ops.previous_rows(hidden, rows, last)
+        return [self._store(embeddings, earlier, rows, rotation, cache)[1], (last,)]
+
+    def guess(
+        self, embeddings: Array, earlier: Array, rows: Rows, rotation: Rotation, cache: State
+    ) -> tuple[Array, State]:
+        """Gives what stands in for the decoder's output at these rows."""
+        x, cache = self._store(embeddings, earlier, rows, rotation, cache)
+        queries = ops.linear(x, rows.live, self.queries, norm=self.attention_norm)
+        mixed = ops.attend_stored(queries, rows, self.heads, rotation, cache)
+        x = self.feed_forward(ops.linear(mixed, rows.live, self.out, residual=x), rows.live)
+        return ops.normalize(x, rows.live, self.norm), cache
+
+    def _store(
+        self, embeddings: Array, earlier: Array, rows: Rows, rotation: Rotation, cache: State
+    ) -> tuple[Array, State]:
+        x = ops.linear(embeddings, rows.live, self.from_embedding, norm=self.embedding_norm)
+        x = ops.linear(earlier, rows.live, self.from_hidden, norm=self.hidden_norm, residual=x)
+        keys = ops.linear(x, rows.live, self.keys, norm=self.attention_norm)
+        return x, ops.store_keys(keys, rows, self.heads, rotation, cache)

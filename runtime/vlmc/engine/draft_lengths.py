@@ -1,0 +1,49 @@
+"""Chooses how many tokens a draft head guesses, from its measured acceptance and cost."""
+
+from collections import deque
+
+LONGEST = 3  # with the pending row, they fill the smallest bucket
+_MEMORY = 0.97  # of the counts, at each new one
+_PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.7, 2.0
+_PRIOR_COST = 0.2  # of a guess, in plain steps, until its length has been timed
+_TIMINGS = 8
+_EXPLORING_PERIOD = 32
+
+
+class DraftLengths:
+    def __init__(self) -> None:
+        # For each depth: the guesses that were judged, since all before them were right.
+        self._judged = [_PRIOR_WEIGHT] * LONGEST
+        self._accepted = [_PRIOR_WEIGHT * _PRIOR_ACCEPTANCE] * LONGEST
+        self._seconds = [deque[float](maxlen=_TIMINGS) for _ in range(LONGEST + 1)]
+        self._steps = 0
+
+    def choose(self) -> int:
+        """The fastest length, but now and then a neighbour, whose figures would grow stale."""
+        self._steps += 1
+        best = max(range(LONGEST + 1), key=lambda length: self._tokens(length) / self._cost(length))
+        turn, within = divmod(self._steps, _EXPLORING_PERIOD)
+        if within:
+            return best
+        return best + 1 if best == 0 or (turn % 2 and best < LONGEST) else best - 1
+
+    def learn(self, length: int, accepted: int, seconds: float) -> None:
+        """`seconds` covers both the guessing and the step."""
+        self._seconds[length].append(seconds)
+        for depth in range(min(length, accepted + 1)):
+            self._judged[depth] = _MEMORY * self._judged[depth] + 1
+            self._accepted[depth] = _MEMORY * self._accepted[depth] + (1 if depth < accepted else 0)
+
+    def _tokens(self, length: int) -> float:
+        tokens = chance = 1.0
+        for depth in range(length):
+            chance *= self._accepted[depth] / self._judged[depth]
+            tokens += chance
+        return tokens
+
+    def _cost(self, length: int) -> float:
+        """The least of the recent times, since noise only ever adds."""
+        if self._seconds[length]:
+            return min(self._seconds[length])
+        plain = [min(s) / (1 + _PRIOR_COST * n) for n, s in enumerate(self._seconds) if s]
+        return min(plain, default=1.0) * (1 + _PRIOR_COST * length)

@@ -1,0 +1,63 @@
+"""Guesses tokens with a model's draft head, over the part of the vocabulary that is likely."""
+
+from collections.abc import Collection, Iterable, Sequence
+
+import numpy as np
+from cachetools import LRUCache
+
+from vlmc.arrays import Floats, Ints
+from vlmc.artifact.manifest import DraftHead
+from vlmc.backend.language import LanguageExecutor, SequenceInput
+from vlmc.engine.request import Request
+
+_COMMON_TOKENS = 32_768  # a tokenizer numbers its tokens roughly by how frequent they are
+
+
+class DraftVocabulary:
+    """The common tokens, and the neighbourhoods of the latest others in one sequence."""
+
+    def __init__(self, head: DraftHead, vocabulary: int, stop_tokens: Collection[int]) -> None:
+        self._tile, self._vocabulary = head.tile, vocabulary
+        common = range(-(-min(_COMMON_TOKENS, vocabulary) // head.tile))
+        self._fixed = {
+            *common,
+            *(token // head.tile for token in stop_tokens if token < vocabulary),
+        }
+        room = head.entry.outputs[0].shape[0] - len(self._fixed)
+        self._seen = LRUCache[int, None](max(room, 1))
+        self._read = 0
+        self.tiles: Ints = np.array(sorted(self._fixed), np.int32)
+
+    def follow(self, tokens: Sequence[int]) -> None:
+        tiles = [token // self._tile for token in tokens[self._read :]]
+        self._read = len(tokens)
+        self._add(tile for tile in tiles if tile not in self._fixed)
+
+    def best(self, logits: Floats) -> int:
+        """`logits` is [tiles, tile]. The last tile may reach past the vocabulary."""
+        logits[-1, self._vocabulary - self.tiles[-1] * self._tile :] = -np.inf
+        tile, offset = divmod(int(logits.argmax()), self._tile)
+        return int(self.tiles[tile]) * self._tile + offset
+
+    def _add(self, tiles: Iterable[int]) -> None:
+        has_changed = False
+        for tile in tiles:
+            has_changed |= tile not in self._seen
+            self._seen[tile] = None
+        if has_changed:
+            self.tiles = np.array(sorted({*self._fixed, *self._seen}), np.int32)
+
+
+def guess_tokens(
+    executor: LanguageExecutor, request: Request, vocabulary: DraftVocabulary, count: int
+) -> list[int]:
+    """After the request's one pending row. Each guess is made from the one before."""
+    sequence, guesses = request.sequence, [request.tokens[-1]]
+    vocabulary.follow(request.tokens)
+    hidden = executor.last_hidden(sequence.slot)
+    for index in range(sequence.computed, sequence.computed + count):
+        position = request.prompt.positions_of(index, index + 1)
+        row = SequenceInput(guesses[-1:], index, position, sequence.pages, sequence.slot)
+        logits, hidden = executor.guess(row, hidden, vocabulary.tiles)
+        guesses.append(vocabulary.best(logits))
+    return guesses[1:]

@@ -1,1 +1,0 @@
-"""The ways of cutting an image into the tiles that a tower takes."""

@@ -1,0 +1,1 @@
+"""The ways of cutting an image into the tiles that a tower takes. Each is one file."""

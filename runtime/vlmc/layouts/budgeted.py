@@ -1,0 +1,57 @@
+"""Gemma 4's layout: one tile in the image's shape, scaled up or down to fill a budget."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from math import floor, sqrt
+from typing import TYPE_CHECKING, Literal
+
+from PIL import Image
+from pydantic import Field, PositiveInt
+
+from vlmc.layouts.base import Layout, Plan, Size
+
+if TYPE_CHECKING:
+    from vlmc.layouts.recipe import ImageRecipe
+
+
+class FilledBudget(Layout):
+    kind: Literal["filled"]
+    budgets: tuple[PositiveInt, ...] = Field(min_length=1)  # those that it was trained on, rising
+    usual: PositiveInt
+    before: str
+    after: str
+
+    def plan(self, recipe: ImageRecipe, size: Size, budget: int | None, alone: bool) -> Plan:
+        allowed = budget or self.usual
+        tokens = max((known for known in self.budgets if known <= allowed), default=allowed)
+        unit, (width, height) = recipe.patch * recipe.merge, size
+        scale = sqrt(tokens * unit**2 / (width * height))
+        columns, rows = floor(scale * width / unit), floor(scale * height / unit)
+        if not rows:
+            columns, rows = min(width // height, tokens), 1
+        elif not columns:
+            columns, rows = 1, min(height // width, tokens)
+        return FilledPlan(recipe, self, (max(1, columns) * unit, rows * unit))
+
+    def low_detail_tokens(self, recipe: ImageRecipe) -> int:
+        return self.budgets[0]
+
+    def patch_buckets(self, recipe: ImageRecipe) -> list[int]:
+        return [tokens * recipe.merge**2 for tokens in self.budgets]
+
+
+@dataclass(frozen=True)
+class FilledPlan(Plan):
+    layout: FilledBudget
+    tile: Size
+
+    @property
+    def size(self) -> Size:
+        return self.tile
+
+    def cut(self, image: Image.Image) -> list[Image.Image]:
+        return [self._resize(image, self.tile)]
+
+    def markup(self, placeholder: str, number: int) -> str:
+        return self.layout.before + placeholder + self.layout.after

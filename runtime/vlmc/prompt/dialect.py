@@ -1,0 +1,27 @@
+"""How a model marks its thoughts and writes its tool calls."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Literal
+
+
+@dataclass(frozen=True)
+class Dialect:
+    thought_start: str = "<think>"
+    thought_end: str = "</think>"
+    call_start: str = "<tool_call>"
+    call_end: str = "</tool_call>"
+    # JSON is Qwen3-VL's, tags are Qwen3.5's, and Gemma 4 writes call:name{key:value}.
+    calls: Literal["json", "tags", "named"] = "json"
+    model_opens_thought: bool = False  # or else the template does
+
+
+GEMMA = Dialect("<|channel>thought", "<channel|>", "<|tool_call>", "<tool_call|>", "named", True)
+
+
+def dialect_of(literals: Collection[str]) -> Dialect:
+    """By a template's own texts."""
+    if any(GEMMA.call_start in text for text in literals):
+        return GEMMA
+    has_tags = any("<function=" in text for text in literals)
+    return replace(Dialect(), calls="tags") if has_tags else Dialect()
