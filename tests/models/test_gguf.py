@@ -26,8 +26,11 @@ from vlmc_verify.original import Original
 
 pytestmark = [pytest.mark.slow, NEEDS_CONVERTER]
 
-# A file cannot say these: Mistral's window, or how many tiles OneVision keeps.
+# A file cannot say these: Mistral's window, how many tiles OneVision keeps, or Gemma's budget.
 SPECS = specs.SPECS | {
+    "gemma4": replace(
+        specs.GEMMA4, preprocessor=specs.GEMMA4.preprocessor | {"max_soft_tokens": 280}
+    ),
     "llava_next": specs.LLAVA_NEXT.changed(text_config={"sliding_window": None}),
     "llava_onevision": replace(
         specs.ONEVISION.changed(vision_aspect_ratio="anyres_max_9"),

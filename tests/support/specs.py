@@ -370,6 +370,7 @@ GEMMA4 = Spec(
     | numbered(410, "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>')
     | {"<|tool_response>": 499},  # as published, it has as many tokens as the tables have rows
     tokenizer={"tokenizer_class": "GemmaTokenizer", "bos_token": "<bos>", "eos_token": "<eos>"}
+    | {"sot_token": "<|turn>", "eot_token": "<turn|>", "think_token": "<|think|>"}
     | GEMMA_MARKS,
 )
 PADDLE_MARKS = ("<|IMAGE_START|>", "<|IMAGE_END|>", "<|IMAGE_PLACEHOLDER|>", "<|video_pad|>")

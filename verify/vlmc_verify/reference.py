@@ -61,11 +61,14 @@ class Reference:
         images: Sequence[Image.Image],
         image_settings: Mapping[str, Any],
     ) -> Any:
-        tokenizer = self.processor.tokenizer
+        tokenizer, (first, *rest) = self.processor.tokenizer, messages
+        if self.model.config.model_type == "gemma4" and first["role"] == "system":
+            # Its template takes only a string there.
+            first = {**first, "content": "".join(part["text"] for part in first["content"])}
         # SmolVLM's override of this method only adds settings for video.
         text = transformers.ProcessorMixin.apply_chat_template(
             self.processor,
-            messages,
+            [first, *rest],
             chat_template=self.processor.chat_template or tokenizer.chat_template,
             add_generation_prompt=True,
             enable_thinking=False,
