@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 ARTIFACT := artifacts/SmolVLM-256M-Instruct
 
-.PHONY: demo test test-quick test-large lint bench
+.PHONY: demo test test-quick test-large test-gpu lint bench
 
 demo: .venv/installed-compile
 	$(BIN)/vlmc compile $(MODEL)
@@ -21,6 +21,9 @@ test-quick: .venv/installed-dev
 
 test-large: .venv/installed-dev .venv/llama.cpp
 	$(BIN)/pytest -m large -s
+
+test-gpu: .venv/installed-dev
+	$(PYTEST) -m gpu
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

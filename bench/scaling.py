@@ -20,7 +20,6 @@ from timed_build import TimedBuild
 from vlmc.bench import workloads
 from vlmc.engine.engine import Engine
 from vlmc.engine.request import Request
-from vlmc.engine.sampling import SamplingParams
 from vlmc.prompt.prepared import text_prompt
 
 THREADS, ROUNDS, CONTEXT = (1, 4, 8, 16, 32, 64), 5, 4000
@@ -66,10 +65,8 @@ class Probe:
 
     def start_decoding(self):
         prompt = text_prompt(workloads.filler_tokens(CONTEXT))
-        tokenizer, stops = self.engine.prompts.tokenizer, self.engine.manifest.text.stop_tokens
-        request = Request(
-            prompt, SamplingParams(), tokenizer, lambda _: None, 0, workloads.NeverStop(stops)
-        )
+        tokenizer, endless = self.engine.prompts.tokenizer, workloads.endless(self.engine, None)
+        request = Request(prompt, endless, tokenizer, lambda _: None, 0)
         self.engine.submit(request)
         self._is_skipping = True
         self.build.reset(1, skipping=True)

@@ -42,6 +42,16 @@ class Zoo:
         shards = 3 if name == "llava_1_5" else 1
         return self.once(name, lambda path: write_checkpoint(path, SPECS[name], shards))
 
+    def gpu_artifact(self, name, quant="q8", target="cuda-sm90"):
+        """Low bits are rounded plainly."""
+        from vlmc_compiler.pipeline import compile_model
+
+        model, options = str(self.checkpoint(name)), {"calibration": False, "targets": [target]}
+        return self.once(
+            f"{name}-{quant}-{target}",
+            lambda path: compile_model(model, path, quant, module_cache=self.modules, **options),
+        )
+
     def artifact(self, name, quant="q8"):
         from vlmc_compiler.pipeline import compile_model
 

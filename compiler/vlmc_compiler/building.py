@@ -1,7 +1,7 @@
 """Traces, compiles and packs an opened checkpoint into the files of an artifact."""
 
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
 from pathlib import Path
@@ -11,6 +11,7 @@ from vlmc.artifact.formats import FORMAT_VERSION, dump_manifest, required_featur
 from vlmc.progress import Progress
 from vlmc_compiler.calibration.calibrate import Calibration
 from vlmc_compiler.checkpoint.opening import Checkpoint
+from vlmc_compiler.codegen.backend import Backend
 from vlmc_compiler.codegen.iree import compile_cached
 from vlmc_compiler.codegen.tracing import Tracer, trace_language, trace_vision
 from vlmc_compiler.cpu.self_test import self_test
@@ -33,7 +34,7 @@ class _Traced:
 
     @property
     def matrix_formats(self) -> dict[str, str]:
-        return {name: p.layout.name for name, p in self.parameters.items() if p.layout}
+        return {name: p.format_name for name, p in self.parameters.items() if p.format_name}
 
 
 @dataclass(frozen=True)
@@ -44,25 +45,27 @@ class Builder:
     progress: Progress
 
     def write(
-        self, folder: Path, targets: Sequence[CpuTarget], quant: Quant, calibration: Calibration
+        self, folder: Path, targets: Sequence[Backend], quant: Quant, calibration: Calibration
     ) -> None:
         layers = len(self.checkpoint.graphs.decoder.layers)
         formats, builds = QuantRecipe(quant, layers, bits=calibration.bits(quant)), []
+        by_file: dict[str, _Traced] = {}  # targets that share a weights file trace alike
         for target in targets:
-            if target.needs_self_test and target in runnable_targets():
+            if isinstance(target, CpuTarget) and _should_test(target):
                 with self.progress.phase(f"Test the {target.name} kernels on this CPU"):
                     self_test(target, quant)
             with self.progress.phase(f"Trace for {target.name}"):
-                traced = self._trace(target, formats)
-            builds.append(self._compile(traced, target, folder))
-        parameters = {name: calibration.apply(p) for name, p in traced.parameters.items()}
-        total = sum(map(stored_bytes, parameters.values()))
-        with self.progress.phase("Pack weights", total) as advance:
-            write_weights(folder / manifest.WEIGHTS_FILE, parameters, advance)
+                by_file[target.weights_file] = self._trace(target, formats)
+            builds.append(self._compile(by_file[target.weights_file], target, folder))
+        for file, traced in by_file.items():
+            parameters = {name: calibration.apply(p) for name, p in traced.parameters.items()}
+            total = sum(map(stored_bytes, parameters.values()))
+            with self.progress.phase("Pack weights", total) as advance:
+                write_weights(folder / file, parameters, advance)
         with self.progress.phase("Write manifest"):
-            self._write_manifest(folder, traced, builds, quant)
+            self._write_manifest(folder, by_file, builds, quant)
 
-    def _trace(self, target: CpuTarget, formats: QuantRecipe) -> _Traced:
+    def _trace(self, target: Backend, formats: QuantRecipe) -> _Traced:
         graphs = self.checkpoint.graphs
         language = Tracer("language", target, formats)
         vision = Tracer("vision", target, formats.for_tower())
@@ -73,7 +76,7 @@ class Builder:
             (language, vision),
         )
 
-    def _compile(self, traced: _Traced, target: CpuTarget, folder: Path) -> manifest.Build:
+    def _compile(self, traced: _Traced, target: Backend, folder: Path) -> manifest.Build:
         files = {}
         for module in traced.modules:
             stem = f"{module.name}.{target.name}"
@@ -93,14 +96,18 @@ class Builder:
             device=target.device,
             architecture=target.architecture,
             features=target.features,
-            weights=manifest.WEIGHTS_FILE,
+            weights=target.weights_file,
             **files,
         )
 
     def _write_manifest(
-        self, folder: Path, traced: _Traced, builds: Sequence[manifest.Build], quant: Quant
+        self,
+        folder: Path,
+        by_file: Mapping[str, _Traced],
+        builds: Sequence[manifest.Build],
+        quant: Quant,
     ) -> None:
-        checkpoint = self.checkpoint
+        checkpoint, traced = self.checkpoint, by_file[builds[-1].weights]  # a CPU's, if any
         (folder / manifest.TOKENIZER_FILE).write_text(checkpoint.text.tokenizer, "utf-8")
         (folder / manifest.TEMPLATE_FILE).write_text(checkpoint.text.template, "utf-8")
         described = manifest.Manifest(
@@ -115,13 +122,23 @@ class Builder:
             language=traced.language,
             vision=traced.vision,
             text=checkpoint.text.settings,
-            builds=tuple(builds),
-            matrices={manifest.WEIGHTS_FILE: traced.matrix_formats},
+            builds=tuple(_with_entries(build, by_file[build.weights], traced) for build in builds),
+            matrices={file: own.matrix_formats for file, own in by_file.items()},
             files={
                 path.name: _describe(path) for path in sorted(folder.iterdir()) if path.is_file()
             },
         )
         (folder / manifest.MANIFEST_FILE).write_text(dump_manifest(described), "utf-8")
+
+
+def _should_test(target: CpuTarget) -> bool:
+    return target.needs_self_test and target in runnable_targets()
+
+
+def _with_entries(build: manifest.Build, own: _Traced, usual: _Traced) -> manifest.Build:
+    if own is usual:
+        return build
+    return build.model_copy(update={"own_language": own.language, "own_vision": own.vision})
 
 
 def _describe(path: Path) -> manifest.File:

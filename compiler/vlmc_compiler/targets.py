@@ -1,10 +1,12 @@
-"""The CPUs that modules are built for: explicit feature lists, each with its kernel primitives."""
+"""What modules are built for. A CPU is an explicit list of features, with its kernel primitives."""
 
 import platform
 from collections.abc import Sequence
 
 from vlmc.artifact import cpu
 from vlmc.errors import VlmcError
+from vlmc.extras import import_extra
+from vlmc_compiler.codegen.backend import Backend
 from vlmc_compiler.cpu.isa.arm import Neon, NeonDot
 from vlmc_compiler.cpu.isa.x86 import Avx2, Avx512, Avx512Vnni, AvxVnni, Sse
 from vlmc_compiler.cpu.target import CpuTarget
@@ -26,6 +28,7 @@ TARGETS = {
         CpuTarget("arm64-v8.0", "aarch64", ("neon",), Neon(), needs_self_test=True),
     )
 }
+GPU_NAMES = ("cuda-sm90", "cuda-sm80")
 
 
 def runnable_targets() -> list[CpuTarget]:
@@ -38,9 +41,17 @@ def host_target() -> CpuTarget:
     raise VlmcError(f"no target fits this {platform.machine()} CPU (known: {', '.join(TARGETS)})")
 
 
-def choose_targets(names: Sequence[str]) -> list[CpuTarget]:
-    """In the runtime's order of preference, however they were named."""
-    if unknown := [name for name in names if name not in (*TARGETS, "host", "all")]:
-        raise VlmcError(f"no target is named {unknown[0]} (known: host, all, {', '.join(TARGETS)})")
+def choose_targets(names: Sequence[str]) -> list[Backend]:
+    """In the runtime's order of preference, however they were named. `all` is every CPU."""
+    known = ("host", "all", *TARGETS, *GPU_NAMES)
+    if unknown := [name for name in names if name not in known]:
+        raise VlmcError(f"no target is named {unknown[0]} (known: {', '.join(known)})")
     wanted = {host_target().name if name == "host" else name for name in names}
-    return [target for name, target in TARGETS.items() if wanted & {name, "all"}]
+    gpus = [_gpu_target(name) for name in GPU_NAMES if name in wanted]
+    return gpus + [target for name, target in TARGETS.items() if wanted & {name, "all"}]
+
+
+def _gpu_target(name: str) -> Backend:
+    module = import_extra("vlmc_compiler.cuda.target", "cuda", f"--target {name}")
+    target: Backend = module.CUDA_TARGETS[name]
+    return target

@@ -31,6 +31,27 @@ class Stage(NamedTuple):
     run: Callable[[Named], Named]
 
 
+def fused(stages: Sequence[Stage], count: int, from_host: Sequence[str]) -> list[Stage]:
+    """The same work, with `count` stages in each one."""
+    if count == 1:
+        return list(stages)
+
+    def run(group: Sequence[Stage], given: Named) -> Named:
+        made: dict[str, Array] = {}
+        for stage in group:
+            known = {**given, **made}
+            made |= stage.run({name: known[name] for name in stage.inputs})
+        return made
+
+    joined = []
+    for start in range(0, len(stages), count):
+        group = stages[start : start + count]
+        read = dict.fromkeys(name for stage in group for name in stage.inputs)
+        inputs = [name for name in read if start or name in from_host]
+        joined.append(Stage(group[0].name, inputs, partial(run, group)))
+    return joined
+
+
 class SlicedBlock(ABC):
     """Of its three steps, the first and the last can run on any rows, and the second on a head."""
 

@@ -122,9 +122,17 @@ def load(
     limits: Limits | None = None,
     speculate: bool = True,
     mmproj: str | os.PathLike[str] | None = None,
+    device: str = "auto",
 ) -> Model:
     """Open an artifact, or a checkpoint, which is compiled once. None is the one in artifacts/."""
-    artifact = open_model(path, mmproj)
+    artifact = open_model(path, mmproj, device=device)
     return Model(
-        Engine(artifact, threads=threads, context=context, limits=limits, speculate=speculate)
+        Engine(
+            artifact,
+            threads=threads,
+            context=context,
+            limits=limits,
+            speculate=speculate,
+            device=device,
+        )
     )

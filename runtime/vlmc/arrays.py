@@ -1,7 +1,34 @@
 """The array types that the layers pass to each other."""
 
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
 import numpy as np
 from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int32]
+
+
+class FeatureRows(Protocol):
+    """Rows of f32 that may lie on a device. NumPy's own arrays are such rows too."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __len__(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> "FeatureRows": ...
+
+    def __array__(self) -> Floats: ...
+
+
+class Ranked(NamedTuple):
+    """A row's best logits in falling order, with ties to the first token."""
+
+    tokens: Ints
+    logits: Floats
+    read_all: Callable[[], Floats]

@@ -144,7 +144,9 @@ def as_transformers_resaves(folder):
     edit("processor_config.json", image_processor=loaded.processor.image_processor.to_dict())(
         folder
     )
-    state = {k: v.detach().numpy().copy() for k, v in loaded.model.named_parameters()}
+    stored = loaded.model.state_dict()
+    tensors = (*loaded.model.named_parameters(), *loaded.model.named_buffers())
+    state = {k: v.detach().float().numpy().copy() for k, v in tensors if k in stored}
     loaded.model.config.save_pretrained(folder)
     del loaded
     for path in folder.glob("model*.safetensors*"):
@@ -219,7 +221,10 @@ def test_a_stale_index_does_not_hide_an_absent_tensor(folder):
 def test_new_spellings_and_prefixes_give_the_same_model(zoo, tmp_path, name, change):
     folder = shutil.copytree(zoo.checkpoint(name), tmp_path / name)
     change(folder)
-    assert_same_model(*(read_model(read_source(f)) for f in (folder, zoo.checkpoint(name))))
+    changed, original = (read_model(read_source(f)) for f in (folder, zoo.checkpoint(name)))
+    if change is as_transformers_resaves:  # it does not load a draft head
+        original = replace(original, decoder=replace(original.decoder, draft_head=None))
+    assert_same_model(changed, original)
 
 
 def test_a_tokenizer_of_only_vocabulary_and_merges(zoo, folder, tmp_path):

@@ -45,14 +45,14 @@ def test_targets_share_one_copy_of_the_weights(zoo, everywhere):
 
 def test_the_best_supported_target_is_picked(everywhere, monkeypatch):
     artifact = Artifact(everywhere)
-    assert artifact.runnable_build().target == runnable_targets()[0].name
+    assert artifact.place().build.target == runnable_targets()[0].name
     for name, lacking, picked in [
         ("x86-64-v3", (), "x86-64-v3"),
         ("x86-64-v3", ("fma",), "x86-64-v2"),
         ("arm64", (), "arm64"),
     ]:
         pretend(monkeypatch, TARGETS[name].architecture, set(TARGETS[name].features) - {*lacking})
-        assert artifact.runnable_build().target == picked
+        assert artifact.place().build.target == picked
     pretend(monkeypatch, "x86_64", ["sse3", "ssse3", "cx16", "sse4.1"])
     with pytest.raises(api.VlmcError, match=r"lacks popcnt, sse4\.2"):
         api.load(everywhere)
@@ -87,7 +87,8 @@ def test_every_target_computes_what_transformers_does(zoo, everywhere, monkeypat
     assert stages.logits(logits, expected.logits, bars).passed
 
 
-def load_emulated(artifact, build, threads):
+def load_emulated(artifact, placement, threads, state_bytes):
+    build = placement.build
     modules = [artifact.read(name) for name in (build.language, build.vision)]
     return EmulatedDevice(modules, artifact.map(build.weights), threads)
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from support.gpu import EVERY_GPU, build
 from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, live
 from vlmc_compiler.targets import host_target
 from vlmc_compiler.weights.blocks import Blocks
@@ -130,3 +131,23 @@ def test_tables_and_halves_are_read_as_they_are_stored():
         assert_rows_close(actual, expected, 2e-7)
     for name in ("product1", "product2"):
         assert_rows_close(compiled.run(name), compiled.meaning(name), 3e-6)
+
+
+@EVERY_GPU
+def test_a_gpu_reads_every_format_and_mix(target):
+    """It scales levels in bf16. A lookup widens only the factors, which it also keeps as bf16."""
+    random = Random()
+    matrices = {format.name: stored(random, format, 70, 192) for format in FORMATS}
+    for name, numbers in {"mixed": (2, 3), "widest": (1, 5)}.items():
+        parts = [stored(random, FORMATS[number], 40, 192) for number in numbers]
+        matrices[name] = stack_rows(parts, "mlp_up", gated=True)
+    cases = {
+        name.replace("-", "_"): product(random, Linear(m), 9, "silu" if m.gated else None)
+        for name, m in matrices.items()
+    }
+    table, tokens = matrices[FORMATS[2].name], np.int32([2, 63, 64, 69])
+    cases["embed"] = (lambda tokens, n: ops.embed(tokens, n, table), (tokens, live(4)))
+    compiled = build(cases, target, recipe=BYTES)
+    for name in cases:
+        products = 2 if name in ("mixed", "widest") else 1
+        assert_rows_close(compiled.run(name), compiled.meaning(name), products * 8e-3)

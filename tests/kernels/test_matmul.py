@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, extreme_groups, live
+from support.op_cases import check_every_count, linear_case, mlp_case
 from vlmc_compiler.targets import host_target
 from vlmc_compiler.weights.rotation import HADAMARD
 from vlmc_graphs import ops
@@ -27,42 +28,6 @@ PRECISIONS = {
     "sum32": Precision(8, "mlp_up", True, 2.5e-2),
     "int4": Precision(4, "mlp_up", False, 2.5e-2),
 }
-
-
-def linear_case(
-    random, role, rows, outputs, inputs, norm=None, act=None, gated=False, extras=False
-):
-    layer = random.linear(outputs, inputs, bias=extras, gated=gated, role=role)
-    norm = random.norm(norm, inputs)
-
-    def function(x, count, residual):
-        residual = residual if extras else None
-        return ops.linear(x, count, layer, norm=norm, activation=act, residual=residual)
-
-    return function, (random.floats(rows, inputs) + 0.5, live(rows), random.floats(rows, outputs))
-
-
-def mlp_case(random, role, rows, width, inner, act, gated):
-    up, down = (
-        random.linear(inner, width, True, gated, role),
-        random.linear(width, inner, True, role=role),
-    )
-    norm = random.norm("rms", width)
-
-    def function(x, count):
-        return ops.mlp(x, count, up, act, down, norm=norm, residual=x)
-
-    return function, (random.floats(rows, width), live(rows))
-
-
-def check_every_count(compiled, name, tolerance, counts):
-    """Against the meaning, and bit for bit against the same rows in a fuller batch."""
-    x, _, *rest = compiled.cases[name][1]
-    whole = compiled.run(name)
-    assert_rows_close(whole, compiled.meaning(name), tolerance)
-    for count in counts:
-        padded = np.where(np.arange(len(x))[:, None] < count, x, np.float32("nan"))
-        assert np.array_equal(compiled.run(name, padded, live(count), *rest)[:count], whole[:count])
 
 
 @EVERY_TARGET

@@ -5,58 +5,10 @@ import pytest
 import scipy.linalg
 
 from support.kernels import EVERY_TARGET, Compiled, Random, assert_rows_close, extreme_groups, live
+from support.op_cases import check_stateful, delta_case, experts_case, paged_case, segment_case
 from vlmc_compiler.targets import host_target
-from vlmc_graphs import ops, rope
-from vlmc_graphs.batch import PAGE_ROWS, DeltaHeads, Heads, Rotation, Rows
-
-
-def rotation(random, rows, pairs):
-    angle = random.floats(rows, pairs, scale=3)
-    return Rotation(np.cos(angle), np.sin(angle))
-
-
-def batch(random, bucket, spans, pages_each=4):
-    """`spans` holds each sequence's (first cache index, rows). Padding rows point at live state."""
-    sequence = [number for number, (_, count) in enumerate(spans) for _ in range(count)]
-    index = [start + row for start, count in spans for row in range(count)]
-    padding = (0, bucket - len(index))
-    return Rows(
-        live(len(index)),
-        np.pad(np.int32(sequence), padding),
-        np.pad(np.int32(index), padding),
-        np.zeros((bucket, 3), np.int32),
-        random.rng.permutation(np.arange(len(spans) * pages_each, dtype=np.int32)).reshape(
-            len(spans), -1
-        ),
-        random.rng.permutation(np.arange(len(spans), dtype=np.int32))[np.pad(sequence, padding)],
-    )
-
-
-def paged_case(random, bucket, spans, heads, pairs, dtype, pages_each=4):
-    rows = batch(random, bucket, spans, pages_each)
-    keys = random.floats(rows.pages.size, heads.kv_heads, heads.head_dim, PAGE_ROWS).astype(dtype)
-    values = random.floats(rows.pages.size, heads.kv_heads, PAGE_ROWS, heads.head_dim).astype(dtype)
-    for pages, (start, _) in zip(rows.pages, spans, strict=True):
-        for index in range(start, len(pages) * PAGE_ROWS):  # what an earlier owner left behind
-            page, line = pages[index // PAGE_ROWS], index % PAGE_ROWS
-            keys[page, :, :, line] = values[page, :, line] = np.nan
-    x = random.floats(
-        bucket, (heads.q_heads * (2 if heads.gated else 1) + 2 * heads.kv_heads) * heads.head_dim
-    )
-    x[rows.live[0] :] = np.nan
-
-    def function(x, rows, turn, state):
-        return ops.paged_attention(x, rows, heads, turn, state)
-
-    return function, (2 * x, rows, rotation(random, bucket, pairs), (keys, values))
-
-
-def check_stateful(compiled, name, tolerance, state_tolerance):
-    (y, state), (expected, expected_state) = compiled.run(name), compiled.meaning(name)
-    count = compiled.cases[name][1][1].live[0]
-    assert_rows_close(y[:count], expected[:count], tolerance)
-    for actual, wanted in zip(state, expected_state, strict=True):
-        np.testing.assert_allclose(actual, wanted, rtol=state_tolerance, atol=1e-5, equal_nan=True)
+from vlmc_graphs import rope
+from vlmc_graphs.batch import Heads, Rotation
 
 
 @EVERY_TARGET
@@ -105,22 +57,6 @@ def test_attention_gives_the_same_bits_however_it_is_split():
         compiled = Compiled(cases, host_target(), threads=threads)
         results += [compiled.run(name)[0][:3] for name in cases]
     assert all(np.array_equal(result, results[0]) for result in results)
-
-
-def segment_case(random, rows, heads, pairs, bounds=None):
-    segments = np.zeros((rows, 2), np.int32)
-    for start, stop in zip(bounds or (), (bounds or ())[1:], strict=False):
-        segments[start:stop] = start, stop
-
-    def function(x, count, turn, segments):
-        return ops.segment_attention(
-            x, count, heads, turn if pairs else None, segments if bounds else None
-        )
-
-    x = random.floats(rows, 3 * heads.q_heads * heads.head_dim, scale=1.5)
-    count = bounds[-1] if bounds else rows
-    x[count:] = np.nan
-    return function, (x, live(count), rotation(random, rows, pairs or 1), segments)
 
 
 @EVERY_TARGET
@@ -177,27 +113,6 @@ def test_attention_drops_no_row_of_a_large_image():
     assert_rows_close(compiled.run("large"), expected, 2e-5)
 
 
-def delta_case(random, bucket, spans, keys, values, k_dim, v_dim):
-    channels = 2 * keys * k_dim + values * v_dim
-    rates = random.weight(values, scale=0.05, around=0.2)
-    heads = DeltaHeads(
-        *(keys, values, k_dim, v_dim),
-        *(random.weight(4, channels), rates, random.weight(values, scale=4)),
-        random.norm("rms", v_dim),
-    )
-    rows = batch(random, bucket, spans)
-    x = random.floats(bucket, channels + values * (v_dim + 2))
-    x[rows.live[0] :] = np.nan
-    state = (
-        random.floats(len(spans), 3, channels),
-        random.floats(len(spans), values, k_dim, v_dim),
-    )
-    [count] = rows.live
-    for part in state:
-        part[rows.slots[:count][rows.cache_index[:count] == 0]] = np.nan  # its last owner's
-    return (lambda x, rows, state: ops.gated_delta(x, rows, heads, state)), (x, rows, state)
-
-
 @EVERY_TARGET
 def test_gated_delta(target):
     random = Random()
@@ -217,17 +132,6 @@ def test_drafted_rows_leave_each_state_in_a_slot_of_its_own():
     state = tuple(random.floats(5, *part.shape[1:]) for part in state)
     compiled = Compiled({"drafts": (function, (x, rows, state))}, host_target(), threads=3)
     check_stateful(compiled, "drafts", 2e-5, 1e-4)
-
-
-def experts_case(random, rows, count, experts, chosen, width, inner, role="head"):
-    up = random.matrix(experts, 2 * inner, width, gated=True, role=role)
-    down = random.matrix(experts, width, inner, role=role)
-
-    def function(x, count, scores, shared):
-        return ops.experts(x, count, scores, chosen, up, "silu", down, shared=shared, residual=x)
-
-    scores = random.floats(rows, experts + 1)
-    return function, (random.floats(rows, width), live(count), scores, random.floats(rows, width))
 
 
 @pytest.mark.slow

@@ -10,6 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from vlmc.artifact.manifest import WEIGHTS_SCOPE, WORKER_STACK_BYTES
+from vlmc.backend.cpu_device import CpuDevice
 from vlmc_compiler.targets import host_target
 
 _RUNNER = Path(sys.prefix, "aarch64", "iree", "_runtime_libs", "iree-run-module")
@@ -41,6 +42,8 @@ def without_vnni(target):
 class EmulatedDevice:
     """A `Device` with a process for each call. A pool is only its first page."""
 
+    gather = CpuDevice.gather
+
     def __init__(self, modules, weights, threads):
         self._keep = tempfile.TemporaryDirectory()
         self.folder, self.threads, self.modules = Path(self._keep.name), threads, list(modules)
@@ -59,6 +62,12 @@ class EmulatedDevice:
 
     def read(self, buffer, start=0, stop=None):
         return buffer[start:stop].copy()
+
+    def rows(self, buffer, stop):
+        return buffer[:stop].copy()
+
+    def place(self, buffer, rows, start):
+        buffer[start : start + len(rows), : rows.shape[1]] = rows
 
     def bind(self, function, inputs, outputs):
         return lambda: self._call(function, inputs, len(outputs))

@@ -16,12 +16,15 @@ from support.emulation import EmulatedDevice, can_emulate, without_vnni
 from vlmc.artifact import cpu
 from vlmc.artifact.manifest import Tensor
 from vlmc.backend.cpu_device import CpuDevice, zero_pages
+from vlmc.backend.cuda_device import CudaDevice
+from vlmc.backend.cuda_memory import Memory
 from vlmc_compiler.codegen.calls import Calls
 from vlmc_compiler.codegen.iree import compile_cached
 from vlmc_compiler.codegen.linking import link
+from vlmc_compiler.cuda.pack import GpuMatrix
 from vlmc_compiler.targets import TARGETS, runnable_targets
 from vlmc_compiler.weights.file import write_weights
-from vlmc_compiler.weights.formats import FloatFormat, Int8Format
+from vlmc_compiler.weights.formats import INT8_PLAIN, FloatFormat, Int8Format
 from vlmc_compiler.weights.low_bits import round_rows
 from vlmc_compiler.weights.quantize import quantize
 from vlmc_compiler.weights.recipe import QuantRecipe
@@ -82,6 +85,10 @@ class Random:
         return kind and Norm(kind, 1e-5, self.weight(width, scale=0.3, around=1.0), bias)
 
 
+def recipe_for(bits, tower=False):
+    return QuantRecipe(_QUANTS[bits], is_tower=tower, small_matrix=0)
+
+
 class Compiled:
     """`cases` maps names to (function, example arguments). One module holds them all.
 
@@ -92,7 +99,7 @@ class Compiled:
         self, cases, target, bits=32, tower=False, threads=2, takes_calls=False, recipe=None
     ):
         self.cases, calls, functions, self.results = cases, Calls(), {}, {}
-        recipe = recipe or QuantRecipe(_QUANTS[bits], is_tower=tower, small_matrix=0)
+        recipe = recipe or recipe_for(bits, tower)
         with lowered_by(target.lowering(recipe, calls)):
             for name, (function, arguments) in cases.items():
                 bound = partial(function, calls) if takes_calls else partial(function)
@@ -104,8 +111,11 @@ class Compiled:
         with tempfile.NamedTemporaryFile() as weights:
             write_weights(Path(weights.name), calls.parameters)
             self.weights = aligned(np.fromfile(weights.name, np.uint8))
-        kind = CpuDevice if target.architecture == cpu.architecture() else EmulatedDevice
-        self.device = kind([self.module], memoryview(self.weights), threads)
+        if target.device == "cuda":
+            self.device = CudaDevice([self.module], memoryview(self.weights), Memory(0))
+        else:
+            kind = CpuDevice if target.architecture == cpu.architecture() else EmulatedDevice
+            self.device = kind([self.module], memoryview(self.weights), threads)
 
     def run(self, name, *arguments):
         shapes, tree = jax.tree.flatten(self.results[name])
@@ -125,9 +135,11 @@ class Compiled:
         function, example = self.cases[name]
 
         def stored(weight):
-            layout = self.parameters[weight.name].layout
-            values = weight.load()
-            return jnp.asarray(dequantized(values, layout.format) if layout else values)
+            parameter, values = self.parameters[weight.name], weight.load()
+            format = parameter.layout and parameter.layout.format
+            if isinstance(parameter, GpuMatrix) and isinstance(format, Int8Format):
+                format = INT8_PLAIN
+            return jnp.asarray(dequantized(values, format) if format else values)
 
         inputs = arguments or example
         with mock.patch.object(ops, "value", stored):

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from vlmc.arrays import Floats
+from vlmc.arrays import FeatureRows, Floats
 from vlmc.backend.language import SequenceInput
 from vlmc.engine.engine import Engine
 from vlmc.engine.sampling import SamplingParams
@@ -15,11 +15,11 @@ from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
 
 
-def encode_images(engine: Engine, prompt: PreparedPrompt) -> dict[bytes, Floats]:
+def encode_images(engine: Engine, prompt: PreparedPrompt) -> dict[bytes, FeatureRows]:
     return {image.key: engine.encoder.encode(image) for image in prompt.images}
 
 
-def image_rows(prompt: PreparedPrompt, features: Mapping[bytes, Floats]) -> Floats:
+def image_rows(prompt: PreparedPrompt, features: Mapping[bytes, FeatureRows]) -> Floats:
     return np.concatenate([rows for _, rows in prompt.embedded(0, len(prompt.tokens), features)])
 
 
@@ -45,7 +45,7 @@ def forced_logits(
     prompt: PreparedPrompt,
     continuation: Sequence[int],
     chunk_sizes: Iterable[int] | None = None,
-    features: Mapping[bytes, Floats] | None = None,
+    features: Mapping[bytes, FeatureRows] | None = None,
 ) -> Floats:
     """The logits after the prompt and after each token of the continuation."""
     language, features = engine.manifest.language, features or encode_images(engine, prompt)

@@ -35,6 +35,7 @@ def verify(
     budget: int | None,
     threads: int | None,
     progress: Progress,
+    device: str = "auto",
 ) -> Report:
     images = images or [{"type": "image", "image": _test_card()}]
     question = [*images, {"type": "text", "text": _IMAGE_QUESTION}]
@@ -43,7 +44,7 @@ def verify(
         "images": [{"role": "user", "content": question}],
     }
     with progress.phase("Load both models"):
-        engine = Engine(artifact, threads=threads)
+        engine = Engine(artifact, threads=threads, device=device)
         engine.prompts.from_chat(read_messages(cases["images"]), budget)  # bad images fail early
         loaded = original.load()
     outcomes = {}

@@ -2,16 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import Protocol
 
 import jax
 import numpy as np
 from jax import Array, ShapeDtypeStruct
 
-from vlmc_compiler.codegen.emitter import Binding, Executable, Kernel, generate
+from vlmc_compiler.codegen.emitter import Binding, Kernel, generate
 from vlmc_compiler.weights.pack import Parameter
 
 PARAMETER_CALL = "parameter"
-_DTYPES = {"f16": np.float16, "f32": np.float32, "i32": np.int32}
+_DTYPES = {"bf16": jax.numpy.bfloat16, "f16": np.float16, "f32": np.float32, "i32": np.int32}
 
 # An array for an input or an update, a shape for an output, or None for an absent option.
 Operand = Array | ShapeDtypeStruct | None
@@ -21,11 +22,21 @@ def result(element: str, *shape: int) -> ShapeDtypeStruct:
     return ShapeDtypeStruct(shape, _DTYPES[element])
 
 
+class Linkable(Protocol):
+    @property
+    def export(self) -> str:
+        """The name of its one entry point."""
+
+    @property
+    def source(self) -> str:
+        """An executable in MLIR."""
+
+
 @dataclass
 class Calls:
     """Emits one module's custom calls, and collects what they refer to."""
 
-    executables: dict[str, Executable] = field(default_factory=dict)
+    executables: dict[str, Linkable] = field(default_factory=dict)
     parameters: dict[str, Parameter] = field(default_factory=dict)
 
     def load(self, parameter: Parameter) -> Array:

@@ -300,6 +300,10 @@ class Executable:
     source: str
     bindings: tuple[Binding, ...]
 
+    @property
+    def export(self) -> str:
+        return self.symbol
+
 
 @cache
 def generate(kernel: Kernel) -> Executable:

@@ -72,7 +72,9 @@ class _Linker:
         return _load_global(name, tensor)
 
     def _dispatch(self, symbol: str, call: Any) -> list[Any]:
-        self._define(symbol, self.calls.executables[symbol].source)
+        executable = self.calls.executables[symbol]
+        if symbol not in self.defined:  # a GPU's kernel is compiled when its source is read
+            self._define(symbol, executable.source)
         operands, index = list(call.operands), ir.IndexType.get()
         # The arrays that are updated in place are the last operands and the first results.
         aliases = "output_operand_aliases"
@@ -81,20 +83,23 @@ class _Linker:
         for tie in ties:
             _require_whole_pool(symbol, operands[tie])
         ties += [-1] * (len(call.results) - updated)
-        pieces = call.attributes["mhlo.backend_config"]["pieces"].value
-        constant = {"value": ir.IntegerAttr.get(index, pieces)}
-        workload = [
-            _load_global("workers", index),
-            ir.Operation.create("arith.constant", results=[index], attributes=constant).result,
-        ]
+        settings = call.attributes["mhlo.backend_config"]
+        if "pieces" in settings:  # a CPU's kernel
+            workload = [_load_global("workers", index), _constant(settings["pieces"].value, index)]
+        else:
+            workload = [_constant(size, index) for size in _numbers(settings["grid"])]
+            i32 = ir.IntegerType.get_signless(32)
+            operands += [_constant(value, i32) for value in _numbers(settings["integers"])]
+        entry_point = ir.SymbolRefAttr.get([symbol, executable.export])
+        sizes = [len(workload), len(operands), 0, 0]
         dispatch = ir.Operation.create(
             "flow.dispatch",
             results=[result.type for result in call.results],
             operands=[*workload, *operands],
             attributes={
-                "entry_points": ir.ArrayAttr.get([ir.SymbolRefAttr.get([symbol, symbol])]),
+                "entry_points": ir.ArrayAttr.get([entry_point]),
                 "tied_operands": ir.ArrayAttr.get([ir.IntegerAttr.get(index, i) for i in ties]),
-                "operandSegmentSizes": ir.DenseI32ArrayAttr.get([2, len(operands), 0, 0]),
+                "operandSegmentSizes": ir.DenseI32ArrayAttr.get(sizes),
             },
         )
         return list(dispatch.results)
@@ -113,6 +118,15 @@ def _require_whole_pool(symbol: str, pool: Any) -> None:
     maker = pool.owner.operation.name
     if maker != "flow.dispatch":
         raise TypeError(f"{symbol} updates a pool that {maker} made")
+
+
+def _numbers(attribute: Any) -> list[int]:
+    return [attribute[at] for at in range(len(attribute))]
+
+
+def _constant(value: int, kind: Any) -> Any:
+    attributes = {"value": ir.IntegerAttr.get(kind, value)}
+    return ir.Operation.create("arith.constant", results=[kind], attributes=attributes).result
 
 
 def _load_global(name: str, kind: Any) -> Any:

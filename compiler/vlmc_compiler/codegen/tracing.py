@@ -18,12 +18,13 @@ from vlmc_graphs import ops
 from vlmc_graphs.batch import PAGE_ROWS, STEP_ROWS, TOKEN_TILE, Rows, State
 from vlmc_graphs.decoder import Decoder, Wanted
 from vlmc_graphs.lowering import lowered_by
-from vlmc_graphs.vit import Tower
+from vlmc_graphs.vit import Tower, fused
 
 LANGUAGE_BUCKETS = (4, 32, STEP_ROWS)
 STEP_SEQUENCES = 32
 _DRAFT_TILES = 1024  # the most that a draft scores
 _WHOLE_BUCKETS = 3  # beyond these, a whole block of the tower would stop every stream for too long
+_FUSED_ROWS = 1 << 17  # summed over the stages that share a call
 
 Graph = Callable[[Mapping[str, Array]], Mapping[str, Array]]
 
@@ -111,18 +112,20 @@ def _trace_step(
     flat_pools = [pool for own in pools for pool in own]
 
     def step(given: Mapping[str, Array]) -> dict[str, Array]:
+        asking = Wanted(*(given[tensor.name] for tensor in wanted))
         logits, states = spec(
             given[first.name],
             Rows(*(given[tensor.name] for tensor in places)),
-            Wanted(*(given[tensor.name] for tensor in wanted)),
+            asking,
             [tuple(given[pool.name] for pool in own) for own in pools],
         )
         updated = zip(flat_pools, jax.tree.leaves(states), strict=True)
-        return {"logits": logits} | {pool.name: array for pool, array in updated}
+        best = tracer.backend.rank(tracer.calls, logits, asking.wanted_live)
+        return {"logits": logits} | best | {pool.name: array for pool, array in updated}
 
     inputs = (first, *places, *wanted)
     entry = tracer.trace(f"{first.name}_{rows}", step, [*inputs, *flat_pools])
-    return Entry(function=entry.function, inputs=inputs, outputs=entry.outputs[:1])
+    return Entry(function=entry.function, inputs=inputs, outputs=entry.outputs[: -len(flat_pools)])
 
 
 def _trace_draft(
@@ -177,8 +180,9 @@ def _declared_pools(layer: manifest.LayerState, depth: int) -> list[Tensor]:
 
 def trace_vision(tracer: Tracer, tower: Tower, recipe: ImageRecipe, token: int) -> manifest.Vision:
     sizes = recipe.layout.patch_buckets(recipe)
-    buckets = [_trace_whole(tracer, tower, recipe, rows) for rows in sizes[:_WHOLE_BUCKETS]]
-    if len(sizes) > _WHOLE_BUCKETS:
+    whole = sizes if tracer.backend.fuses_tower else sizes[:_WHOLE_BUCKETS]
+    buckets = [_trace_whole(tracer, tower, recipe, rows) for rows in whole]
+    if whole != sizes:
         buckets.append(_trace_sliced(tracer, tower, recipe, sizes[-1], buckets[-1].rows))
     features = tuple(tower.features)
     return manifest.Vision(token=token, recipe=recipe, features=features, buckets=tuple(buckets))
@@ -188,7 +192,8 @@ def _trace_whole(
     tracer: Tracer, tower: Tower, recipe: ImageRecipe, rows: int
 ) -> manifest.VisionBucket:
     known, stages = _host_inputs(recipe, rows), []
-    for stage in tower.stages():
+    at_once = max(1, _FUSED_ROWS // rows) if tracer.backend.fuses_tower else 1
+    for stage in fused(tower.stages(), at_once, [*known]):
         inputs = [known[name] for name in stage.inputs]
         stages.append(tracer.trace(f"{stage.name}_{rows}", stage.run, inputs))
         known |= {tensor.name: tensor for tensor in stages[-1].outputs}

@@ -3,7 +3,9 @@
 from dataclasses import dataclass
 from typing import ClassVar
 
-from vlmc.artifact.manifest import WORKER_STACK_BYTES
+from jax import Array
+
+from vlmc.artifact.manifest import WEIGHTS_FILE, WORKER_STACK_BYTES
 from vlmc_compiler.codegen.calls import Calls
 from vlmc_compiler.cpu.isa.base import Isa
 from vlmc_compiler.cpu.lowering import CpuLowering
@@ -14,6 +16,8 @@ from vlmc_graphs.lowering import Lowering
 @dataclass(frozen=True)
 class CpuTarget:
     device: ClassVar[str] = "cpu"
+    weights_file: ClassVar[str] = WEIGHTS_FILE
+    fuses_tower: ClassVar[bool] = False
 
     name: str
     architecture: str
@@ -36,3 +40,6 @@ class CpuTarget:
 
     def lowering(self, recipe: QuantRecipe, calls: Calls) -> Lowering:
         return CpuLowering(self.isa, recipe, calls)
+
+    def rank(self, calls: Calls, logits: Array, live: Array) -> dict[str, Array]:
+        return {}

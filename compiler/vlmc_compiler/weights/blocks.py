@@ -24,7 +24,7 @@ class Blocks:
 
     def values(self) -> Values:
         """As f32 [rows, inputs], still rotated if the format is."""
-        values = self._multiples() * self.scales.astype(np.float32)[..., None]
+        values = self.multiples() * self.scales.astype(np.float32)[..., None]
         if self.minimums is not None:
             values += self.minimums.astype(np.float32)[..., None]
         return values.reshape(len(values), -1)
@@ -37,7 +37,7 @@ class Blocks:
         """The same values in a format that `covering_format` gave."""
         if format == self.format:
             return self
-        multiples, minimums = self._multiples(), self.minimums
+        multiples, minimums = self.multiples(), self.minimums
         if not format.has_minimum:
             multiples += format.zero
         elif minimums is None:
@@ -51,7 +51,7 @@ class Blocks:
             None if minimums is None else minimums.repeat(times, axis=1),
         )
 
-    def _multiples(self) -> Values:
+    def multiples(self) -> Values:
         """What each weight's scale is multiplied by."""
         if self.format.table:
             return np.array(self.format.table, np.int16)[self.levels]

@@ -26,7 +26,7 @@ from vlmc_graphs.weights import Matrix, Values, Weight
 
 _CHUNK_ELEMENTS = 1 << 18  # small enough for the passes over a chunk to stay in cache
 _LOW_BIT_PANELS = 32  # that rounding goes input by input, so it needs many rows at once
-_FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
+FLOATS = {"f32": np.float32, "f16": np.float16, "bf16": ml_dtypes.bfloat16}
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,10 @@ class Parameter:
     weight: Weight
     layout: MatrixLayout | None = None
     feedback: Callable[[], Values] | None = None  # from calibration: see `low_bits`
+
+    @property
+    def format_name(self) -> str | None:
+        return self.layout.name if self.layout else None
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -55,7 +59,7 @@ class Parameter:
         match layout.format:
             case FloatFormat(name):
                 for panels in self._panels(layout, layout.inputs):
-                    yield panels.swapaxes(1, 2).astype(_FLOATS[name], order="C")
+                    yield panels.swapaxes(1, 2).astype(FLOATS[name], order="C")
             case Int8Format() as format:
                 for panels in self._panels(layout, layout.groups * GROUP):
                     yield _pack(quantize(panels.reshape(len(panels), TILE, -1, GROUP), format))
@@ -87,7 +91,7 @@ class Parameter:
     def _kept(self, layout: MatrixLayout) -> Iterator[Values]:
         """The checkpoint's own levels."""
         assert isinstance(self.weight, Matrix)
-        sources = [_Source(part, rows) for part, rows in self.weight.placed_parts()]
+        sources = [Source(part, rows) for part, rows in self.weight.placed_parts()]
         step = max(1, _CHUNK_ELEMENTS // (TILE * layout.inputs))
         for expert in range(prod(self.weight.shape[:-2])):
             for run in layout.runs:
@@ -114,19 +118,19 @@ class Parameter:
         return values
 
 
-class _Source:
+class Source:
     """One of the checkpoint's matrices, which gives these rows of a fused one."""
 
     def __init__(self, matrix: Matrix, rows: range) -> None:
-        self._matrix, self._rows, self._load = matrix, rows, cache(matrix.load)
+        self._matrix, self.rows, self._load = matrix, rows, cache(matrix.load)
 
     def fill(self, panels: Panels, expert: int, wanted: Values) -> None:
-        [places] = np.nonzero((wanted >= self._rows.start) & (wanted < self._rows.stop))
+        [places] = np.nonzero((wanted >= self.rows.start) & (wanted < self.rows.stop))
         if len(places):
-            rows = expert * len(self._rows) + wanted[places] - self._rows.start
-            panels.put(places, self._read(rows))
+            rows = expert * len(self.rows) + wanted[places] - self.rows.start
+            panels.put(places, self.read(rows))
 
-    def _read(self, rows: Values) -> Blocks:
+    def read(self, rows: Values) -> Blocks:
         encoding = self._matrix.encoding
         if encoding and encoding.read:
             blocks: Blocks = encoding.read(rows)

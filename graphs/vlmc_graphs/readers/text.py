@@ -90,8 +90,10 @@ class TextReader:
         keys = self.text.size("num_key_value_heads", queries)
         if queries % keys:
             raise self.text.error("num_key_value_heads", f"does not divide the {queries} heads")
-        norms = [self.norm(tensors, n, size) for n in ("q_norm", "k_norm") if self.head_norms]
-        heads = Heads(queries, keys, size, self.window, gated, *norms)
+        q_norm, k_norm = (
+            self.norm(tensors, n, size) if self.head_norms else None for n in ("q_norm", "k_norm")
+        )
+        heads = Heads(queries, keys, size, self.window, gated, q_norm, k_norm)
         out = tensors.linear("o_proj", self.width, queries * size, self.output_bias)
         project = fuse(self.projections(tensors, heads), "mixer_in")
         return Attention(norm, project, heads, out.with_role("mixer_out"))

@@ -1,4 +1,4 @@
-"""Compiles one model for the store: SOURCE OUTPUT MMPROJ. An error goes to standard output."""
+"""Compiles one model for the store: SOURCE OUTPUT MMPROJ TARGET... Errors go to standard output."""
 
 import sys
 from pathlib import Path
@@ -9,7 +9,7 @@ from vlmc.extras import import_extra
 from vlmc.progress import Progress
 
 
-def compile_for_store(source: str, output: str, given: str) -> None:
+def compile_for_store(source: str, output: str, given: str, *targets: str) -> None:
     pipeline = import_extra("vlmc_compiler.pipeline", "compile", f"compiling {source}")
     progress, mmproj = Progress(), Path(given) if given else None
     progress.note(f"Compiling {source}, which happens once")
@@ -17,7 +17,7 @@ def compile_for_store(source: str, output: str, given: str) -> None:
         mmproj = import_extra("vlmc_sources.locate", "compile").mmproj_beside(Path(source))
         progress.note(f"note: its vision tower is taken from {mmproj.name}")
     options = {"module_cache": module_cache(), "progress": progress, "mmproj": mmproj}
-    pipeline.compile_model(source, Path(output), **options)
+    pipeline.compile_model(source, Path(output), targets=targets, **options)
 
 
 if __name__ == "__main__":

@@ -25,6 +25,9 @@ _HOST_INPUTS = frozenset({"live", "patches", "taps", "tap_weights", "coordinates
 
 def find_contradiction(manifest: Manifest) -> str | None:
     claims = [*_language_claims(manifest.language), *_vision_claims(manifest.vision)]
+    for build in manifest.builds:
+        claims += _language_claims(build.own_language) if build.own_language else ()
+        claims += _vision_claims(build.own_vision) if build.own_vision else ()
     for field, holds in claims:
         if not holds:
             return f"{field} does not fit the entries"

@@ -14,6 +14,7 @@ TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 WEIGHTS_SCOPE = "model"
 WORKER_STACK_BYTES = 2 << 20
+CANDIDATES = 64  # the best tokens of a row that a GPU's step gives beside its logits
 
 # A bare name, so that no manifest can point outside its artifact.
 FileName = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9._-]*$")]
@@ -131,6 +132,9 @@ class Build(Record):
     language: FileName
     vision: FileName
     weights: FileName
+    # Where its modules' entries are not those that the manifest itself lists.
+    own_language: Language | None = None
+    own_vision: Vision | None = None
 
 
 class Source(Record):
@@ -169,6 +173,11 @@ class Manifest(Record):
         """The same for the same weights and texts, whichever CPU they were compiled for."""
         hashes = sorted(file.sha256 for name, file in self.files.items() if ".vmfb" not in name)
         return hashlib.sha256("".join(hashes).encode()).hexdigest()
+
+    def for_build(self, build: Build) -> Self:
+        """With the entries that this build's modules have."""
+        language, vision = build.own_language or self.language, build.own_vision or self.vision
+        return self.model_copy(update={"language": language, "vision": vision})
 
     @model_validator(mode="after")
     def _lists_every_part(self) -> Self:

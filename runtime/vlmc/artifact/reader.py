@@ -8,11 +8,11 @@ import tarfile
 from pathlib import Path
 from typing import BinaryIO
 
-from vlmc.artifact import cpu
 from vlmc.artifact.atomic import replacing
 from vlmc.artifact.formats import IREE_VERSIONS, REMEDY, parse_manifest
 from vlmc.artifact.hub import HubId, download, is_hub_id
-from vlmc.artifact.manifest import MANIFEST_FILE, Build
+from vlmc.artifact.manifest import MANIFEST_FILE
+from vlmc.artifact.placement import Placement, place
 from vlmc.errors import VlmcError
 
 DEFAULT_FOLDER = Path("artifacts")
@@ -161,29 +161,11 @@ class Artifact:
         if hashlib.sha256(content).hexdigest() != self.manifest.files[name].sha256:
             raise VlmcError(f"{self.path / name} does not match its hash; {REMEDY}")
 
-    def runnable_build(self) -> Build:
-        """The first build that this machine can run."""
+    def place(self, device: str = "auto") -> Placement:
+        """The first build that this machine can run on such a device."""
         if self.manifest.iree_version not in IREE_VERSIONS:
             raise VlmcError(
                 f"{self.path} was built with IREE {self.manifest.iree_version}, and this vlmc runs "
                 f"modules of IREE {', '.join(IREE_VERSIONS)}; upgrade vlmc, or recompile"
             )
-        gaps = {build: unmet_needs(build) for build in self.manifest.builds}
-        nearest = min(gaps, key=lambda build: (not _is_native(build), len(gaps[build])))
-        if gaps[nearest]:
-            raise VlmcError(
-                f"{self.path} was built for {nearest.target}, and this machine lacks "
-                f"{', '.join(gaps[nearest])}; recompile it with a --target for this CPU"
-            )
-        return nearest
-
-
-def unmet_needs(build: Build) -> list[str]:
-    """What this machine lacks to run the build."""
-    if build.device != "cpu":
-        return [f"a vlmc that supports {build.device} devices"]
-    return cpu.missing(build.architecture, build.features)
-
-
-def _is_native(build: Build) -> bool:
-    return build.device == "cpu" and build.architecture == cpu.architecture()
+        return place(self.path, self.manifest.builds, device)

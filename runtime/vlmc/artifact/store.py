@@ -14,6 +14,7 @@ from pathlib import Path
 from vlmc.artifact.atomic import locked
 from vlmc.artifact.hub import is_hub_id
 from vlmc.artifact.manifest import MANIFEST_FILE
+from vlmc.artifact.placement import choose_cards, parse_device
 from vlmc.artifact.reader import Artifact, CheckpointError, open_artifact
 from vlmc.errors import VlmcError
 
@@ -58,25 +59,26 @@ class Entry:
     def size(self) -> int:
         return sum(path.stat().st_size for path in self.artifact.glob("*"))
 
-    def current(self) -> Artifact | None:
+    def current(self, device: str = "auto") -> Artifact | None:
         """None if it was never compiled, its files have changed, or it cannot run here."""
         with suppress(OSError, ValueError, KeyError, VlmcError):
             recorded = json.loads((self.folder / _RECORD).read_bytes())["files"]
             # A checkpoint may be deleted once it is compiled.
             if self._fingerprint() in (recorded, []):
                 artifact = Artifact(self.artifact)
-                artifact.runnable_build()
+                artifact.place(device)
                 return artifact
         return None
 
-    def compile(self) -> Artifact:
+    def compile(self, device: str = "auto") -> Artifact:
+        targets = ["host", *_gpu_targets(device)]
         self.folder.mkdir(parents=True, exist_ok=True)
         with locked(self.folder, wait=True):  # whoever comes second finds it done
-            if artifact := self.current():
+            if artifact := self.current(device):
                 return artifact
             record = {"source": self.source, "mmproj": self.mmproj, "files": self._fingerprint()}
             # In a process of its own, so that this one never holds JAX or the compiler's memory.
-            job = [self.source, str(self.artifact), self.mmproj or ""]
+            job = [self.source, str(self.artifact), self.mmproj or "", *targets]
             command = [sys.executable, "-P", "-m", "vlmc.artifact.compile_job", *job]
             done = subprocess.run(command, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE)
             if done.returncode:
@@ -136,14 +138,16 @@ def open_model(
     name: str | os.PathLike[str] | None,
     mmproj: str | os.PathLike[str] | None = None,
     compiles: bool = True,
+    device: str = "auto",
 ) -> Artifact:
     """An artifact, or whatever `vlmc compile` takes, which is then compiled once."""
+    parse_device(device)
     if name is None:
         return open_artifact(None)
     entry, is_bare = Entry.of(os.fspath(name), mmproj), os.sep not in os.fspath(name)
     if is_bare and not Path(name).exists():
         entry = find_entry(os.fspath(name)) or entry
-    if artifact := entry.current():
+    if artifact := entry.current(device if compiles else "auto"):
         return artifact
     if not entry.artifact.exists() or (Path(name) / MANIFEST_FILE).exists():
         try:
@@ -153,7 +157,18 @@ def open_model(
                 raise
     if not compiles:
         raise VlmcError(f"{name} has changed since it was compiled; `vlmc run` compiles it again")
-    return entry.compile()
+    return entry.compile(device)
+
+
+def _gpu_targets(device: str) -> list[str]:
+    """Only a GPU that is asked for by name is compiled for."""
+    kind, number = parse_device(device)
+    if kind != "cuda":
+        return []
+    card = choose_cards(number)[0]
+    if not card.runs("sm_80"):
+        raise VlmcError(f"the {card.name} is sm_{card.capability}, and vlmc needs sm_80 or later")
+    return ["cuda-sm90" if card.runs("sm_90") else "cuda-sm80"]
 
 
 def _absolute(path: str | os.PathLike[str]) -> str:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 
 from numpy.typing import NDArray
 
+from vlmc.arrays import FeatureRows, Ints
 from vlmc.artifact.manifest import Tensor
 
 Buffer = TypeVar("Buffer")
@@ -37,6 +38,18 @@ class Device(Protocol[Buffer]):
 
     def copy(self, pool: Buffer, source: int, target: int) -> None:
         """Copy one page or slot over another."""
+
+    def clear(self, buffer: Buffer, stop: int) -> None:
+        """Set the first rows to zero."""
+
+    def rows(self, buffer: Buffer, stop: int) -> FeatureRows:
+        """A result's first rows, which stay where they are. A vector is one row."""
+
+    def place(self, buffer: Buffer, rows: FeatureRows, start: int) -> None:
+        """Overwrite as many columns as `rows` has, from the row `start` on."""
+
+    def gather(self, tiles: Sequence[Sequence[FeatureRows]], order: Ints) -> FeatureRows:
+        """Rows that are numbered through all the tiles. A tile's parts lie side by side."""
 
     def bind(
         self, function: str, inputs: Sequence[Buffer], outputs: Sequence[Tensor]

@@ -2,12 +2,13 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmc.arrays import Floats, Ints
+from vlmc.arrays import FeatureRows, Floats, Ints, Ranked
 from vlmc.artifact.manifest import Entry, Language, LanguageBucket
 from vlmc.backend.device import Device
 
@@ -24,7 +25,7 @@ class SequenceInput:
     pages: Sequence[int]
     slot: int
     wanted: int = 1  # how many of the last rows ask for logits
-    embedded: Sequence[tuple[int, Floats]] = ()  # (first row, embeddings that replace tokens)
+    embedded: Sequence[tuple[int, FeatureRows]] = ()  # (first row, embeddings that replace tokens)
     draft_slots: Sequence[int] = ()  # for the state after each of the last rows
 
 
@@ -43,15 +44,14 @@ class _BoundEntry:
     def __init__(self, device: Device[Any], entry: Entry, pools: Sequence[Any] = ()) -> None:
         self._device = device
         self.shapes = {tensor.name: tensor.shape for tensor in entry.inputs}
-        self._inputs = {tensor.name: device.allocate(tensor) for tensor in entry.inputs}
-        self._call = device.bind(entry.function, [*self._inputs.values(), *pools], entry.outputs)
+        self.inputs = {tensor.name: device.allocate(tensor) for tensor in entry.inputs}
+        self._call = device.bind(entry.function, [*self.inputs.values(), *pools], entry.outputs)
 
-    def __call__(self, inputs: Inputs, *result_rows: int) -> list[Floats]:
-        """Inputs that the entry does not take are passed over."""
-        for name in inputs.keys() & self._inputs.keys():
-            self._device.write(self._inputs[name], inputs[name])
-        results = zip(self._call(), result_rows, strict=True)
-        return [self._device.read(result, stop=rows) for result, rows in results]
+    def __call__(self, inputs: Inputs) -> list[Any]:
+        """Inputs that the entry does not take are passed over. The results stay on the device."""
+        for name in inputs.keys() & self.inputs.keys():
+            self._device.write(self.inputs[name], inputs[name])
+        return self._call()
 
 
 class LanguageExecutor:
@@ -96,22 +96,22 @@ class LanguageExecutor:
         for pool, saved in zip(self.pools["recurrent"], state.recurrent, strict=True):
             self.device.write(pool, saved, slot)
 
-    def embed(self, tokens: Sequence[int]) -> Floats:
+    def embed(self, tokens: Sequence[int]) -> FeatureRows:
         entry = self._entries[self._bucket(len(tokens)).embed.function]
-        return entry(self._token_inputs(tokens), len(tokens))[0]
+        return self.device.rows(entry(self._token_inputs(tokens))[0], len(tokens))
 
     def step(self, batch: Sequence[SequenceInput]) -> Floats:
         """Returns the logits of the rows that ask, in order."""
-        tokens = [token for sequence in batch for token in sequence.tokens]
-        bucket = self._bucket(len(tokens))
-        if any(sequence.embedded for sequence in batch):
-            entry = self._entries[bucket.embeddings.function]
-            inputs = self._embedding_inputs(tokens, batch, entry.shapes["embeddings"][1])
-        else:
-            entry = self._entries[bucket.tokens.function]
-            inputs = self._token_inputs(tokens)
-        layout = self._layout_inputs(batch, entry.shapes["pages"][1])
-        return entry({**inputs, **layout}, len(layout["wanted_rows"]))[0]
+        return self.device.read(self._run_step(batch)[0], stop=sum(rows.wanted for rows in batch))
+
+    def ranked_step(self, batch: Sequence[SequenceInput]) -> Floats | list[Ranked]:
+        """As `step`, but where the device ranks the logits, the host reads only the best."""
+        if len(self.language.buckets[0].tokens.outputs) == 1:
+            return self.step(batch)
+        (logits, *best), count = self._run_step(batch), sum(rows.wanted for rows in batch)
+        values, tokens = (self.device.read(part, stop=count) for part in best)
+        read_all = [partial(self._read_row, logits, row) for row in range(count)]
+        return [*map(Ranked, tokens, values, read_all)]
 
     def last_hidden(self, slot: int) -> Floats:
         """The decoder's output for a sequence's last row, which a draft head keeps."""
@@ -122,8 +122,23 @@ class LanguageExecutor:
         layout = self._layout_inputs([row], self._draft.shapes["pages"][1])
         chosen = {"hidden": hidden, "tiles": tiles, "tiles_live": np.array([len(tiles)])}
         inputs = {**self._token_inputs(row.tokens), **layout, **chosen}
-        logits, hidden = self._draft(inputs, len(tiles), 1)
-        return logits, hidden
+        logits, output = self._draft(inputs)
+        return self.device.read(logits, stop=len(tiles)), self.device.read(output, stop=1)
+
+    def _run_step(self, batch: Sequence[SequenceInput]) -> list[Any]:
+        tokens = [token for sequence in batch for token in sequence.tokens]
+        bucket = self._bucket(len(tokens))
+        if any(sequence.embedded for sequence in batch):
+            entry = self._entries[bucket.embeddings.function]
+            self._place_embeddings(entry, tokens, batch)
+        else:
+            entry = self._entries[bucket.tokens.function]
+        layout = self._layout_inputs(batch, entry.shapes["pages"][1])
+        return entry({**self._token_inputs(tokens), **layout})
+
+    def _read_row(self, buffer: Any, row: int) -> Floats:
+        values: Floats = self.device.read(buffer, row, row + 1)[0]
+        return values
 
     def _bucket(self, rows: int) -> LanguageBucket:
         return next(bucket for bucket in self.language.buckets if bucket.rows >= rows)
@@ -132,19 +147,18 @@ class LanguageExecutor:
         assert min(tokens) >= 0 and max(tokens) < self.language.vocabulary
         return {"live": np.array([len(tokens)]), "tokens": np.array(tokens)}
 
-    def _embedding_inputs(
-        self, tokens: Sequence[int], batch: Sequence[SequenceInput], width: int
-    ) -> Inputs:
-        text = self.embed(tokens)
-        rows = np.zeros((len(tokens), width), np.float32)  # text has no DeepStack features
-        rows[:, : text.shape[1]] = text
+    def _place_embeddings(
+        self, entry: _BoundEntry, tokens: Sequence[int], batch: Sequence[SequenceInput]
+    ) -> None:
+        rows, text = entry.inputs["embeddings"], self.embed(tokens)
+        if text.shape[1] < entry.shapes["embeddings"][1]:
+            self.device.clear(rows, len(tokens))  # text has no DeepStack features
+        self.device.place(rows, text, 0)
         first = 0
         for sequence in batch:
             for offset, embeddings in sequence.embedded:
-                start = first + offset
-                rows[start : start + len(embeddings), : embeddings.shape[1]] = embeddings
+                self.device.place(rows, embeddings, first + offset)
             first += len(sequence.tokens)
-        return {"live": np.array([len(tokens)]), "embeddings": rows}
 
     def _layout_inputs(self, batch: Sequence[SequenceInput], table_width: int) -> Inputs:
         """Each row's sequence and place, each sequence's state, and the rows that want logits."""

@@ -4,23 +4,49 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from vlmc.artifact.formats import REMEDY
-from vlmc.artifact.manifest import Build, Entry, Manifest, Tensor
+from vlmc.artifact.gpu import Card
+from vlmc.artifact.manifest import Entry, Manifest, Tensor
+from vlmc.artifact.placement import Placement
 from vlmc.artifact.reader import Artifact
 from vlmc.backend.cpu_device import CpuDevice
+from vlmc.backend.cuda_device import CudaDevice
+from vlmc.backend.cuda_memory import Memory
 from vlmc.backend.device import Device, Signature
 from vlmc.errors import VlmcError, first_line
 
+_WORKING_BYTES = 1 << 30  # on a GPU, for modules and the values between kernels
 
-def load_build(artifact: Artifact, build: Build, threads: int) -> Device[Any]:
+
+def load_build(
+    artifact: Artifact, placement: Placement, threads: int, state_bytes: int
+) -> Device[Any]:
+    build, card = placement
     modules = [artifact.read(name) for name in (build.language, build.vision)]
+    weights = artifact.map(build.weights)
+    device: Device[Any]
     try:
-        device = CpuDevice(modules, artifact.map(build.weights), threads)
+        if card is None:
+            device = CpuDevice(modules, weights, threads)
+        else:
+            memory = _room_on(card, len(weights), state_bytes + _WORKING_BYTES)
+            device = CudaDevice(modules, weights, memory)
     except (RuntimeError, ValueError, IndexError) as error:
         raise VlmcError(f"{artifact.path} does not load: {first_line(error)}") from None
-    disagreement = _find_disagreement(artifact.manifest, device.signatures())
+    disagreement = _find_disagreement(artifact.manifest.for_build(build), device.signatures())
     if disagreement:
         raise VlmcError(f"{artifact.path} {disagreement}; {REMEDY}")
     return device
+
+
+def _room_on(card: Card, weights: int, rest: int) -> Memory:
+    memory = Memory(card.number)
+    if (free := memory.free_bytes()) < weights + rest:
+        raise VlmcError(
+            f"cuda:{card.number} ({card.name}) has {free / 1e9:.1f} GB free, and this model needs "
+            f"{weights / 1e9:.1f} GB for its weights and {rest / 1e9:.1f} GB more; use a smaller "
+            "--context or --quant, or another --device"
+        )
+    return memory
 
 
 def _find_disagreement(manifest: Manifest, declared: Mapping[str, Signature]) -> str | None:

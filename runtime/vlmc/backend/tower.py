@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from vlmc.arrays import Floats
+from vlmc.arrays import FeatureRows
 from vlmc.artifact.manifest import Entry, Tensor, Vision, VisionBucket
 from vlmc.backend.device import Device
 
@@ -15,8 +15,8 @@ Arrays = Mapping[str, NDArray[Any]]
 
 
 class TileFeatures(NamedTuple):
-    rows: Floats
-    newline: Floats | None
+    parts: list[FeatureRows]  # side by side, they make its rows
+    newline: FeatureRows | None
 
 
 def run_tower(
@@ -32,7 +32,7 @@ def run_tower(
             yield number / len(bucket.stages)
     features = [tower.read(name, rows // vision.recipe.merge**2) for name in vision.features]
     has_newline = vision.recipe.layout.takes_newline
-    return TileFeatures(np.hstack(features), tower.read("newline", None) if has_newline else None)
+    return TileFeatures(features, tower.read("newline", 1) if has_newline else None)
 
 
 def held_bytes(vision: Vision, rows: int) -> int:
@@ -68,8 +68,8 @@ class _WholePass:
         del inputs
         yield
 
-    def read(self, name: str, rows: int | None) -> Floats:
-        return self._device.read(self._buffers[name], stop=rows)
+    def read(self, name: str, rows: int) -> FeatureRows:
+        return self._device.rows(self._buffers[name], rows)
 
 
 class _SlicedPass:
@@ -86,7 +86,7 @@ class _SlicedPass:
         yield from calls(stage, buffers)
         self._arrays.pop("patches", None)  # only the first stage reads them
 
-    def read(self, name: str, rows: int | None) -> Floats:
+    def read(self, name: str, rows: int) -> FeatureRows:
         return self._arrays[name]
 
     def _by_rows(self, stage: Entry, buffers: Mapping[str, Any]) -> Iterator[None]:

@@ -31,7 +31,7 @@ def profile_kernels(artifact: Artifact, threads: int) -> dict[str, dict[str, flo
     The tool gives each pool one page, which stays in the CPU's cache. So attention over a long
     context takes longer than it shows here.
     """
-    build, language = artifact.runnable_build(), artifact.manifest.language
+    build, language = artifact.place("cpu").build, artifact.manifest.language
     decode, prefill = language.buckets[0], language.buckets[-1]
     tower = artifact.manifest.vision.buckets[:2][-1]
     prefill_rows = min(prefill.rows, language.context)

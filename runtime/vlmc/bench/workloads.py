@@ -4,14 +4,11 @@ import io
 import resource
 import sys
 import time
-from collections.abc import Collection
-from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 from PIL import Image
 
-from vlmc.arrays import Floats
 from vlmc.engine.engine import Engine
 from vlmc.engine.sampling import SamplingParams
 from vlmc.prompt.messages import read_messages
@@ -19,17 +16,6 @@ from vlmc.prompt.prepared import PreparedPrompt, text_prompt
 from vlmc.results import Generation
 
 QUESTION = "Describe this image in detail."
-
-
-@dataclass(frozen=True)
-class NeverStop:
-    stop_tokens: Collection[int]
-
-    def restrict(self, logits: Floats) -> None:
-        logits[list(self.stop_tokens)] = -np.inf
-
-    def accept(self, token: int) -> None:
-        pass
 
 
 def image_request(
@@ -67,6 +53,10 @@ def peak_memory() -> int:
     return 1024 * int(status.partition("VmHWM:")[2].split()[0])
 
 
+def endless(engine: Engine, tokens: int | None) -> SamplingParams:
+    biases = dict.fromkeys(engine.manifest.text.stop_tokens, -100.0)
+    return SamplingParams(max_tokens=tokens, logit_bias=biases)
+
+
 def _run(engine: Engine, prompt: PreparedPrompt, tokens: int, started: float) -> Generation:
-    endless = NeverStop(engine.manifest.text.stop_tokens)
-    return engine.complete(prompt, SamplingParams(max_tokens=tokens), started, endless)
+    return engine.complete(prompt, endless(engine, tokens), started)

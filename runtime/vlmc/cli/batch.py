@@ -36,6 +36,7 @@ _Run = Callable[[Iterable[Item], Callable[[Item], Sequence[Message]]], Iterator[
 
 class _Engines(TypedDict):
     threads: int | None
+    device: str
     context: int
     limits: Limits
     speculate: bool
@@ -79,6 +80,7 @@ def batch_command(
     think: options.Think = False,
     mmproj: options.Mmproj = None,
     threads: options.Threads = None,
+    device: options.Device = "auto",
     context: options.Context = None,
     limit: options.LimitSettings = None,
     speculate: options.Speculate = True,
@@ -111,11 +113,13 @@ def batch_command(
         schema=read_schema(schema),
         choices=choices or None,
     )
-    opened, progress = open_model(artifact, mmproj), Progress()
+    opened, progress = open_model(artifact, mmproj, device=device), Progress()
     context, _ = plan_capacity(opened.manifest.language, context, None)
-    engines = _Engines(threads=threads, context=context, limits=limits, speculate=speculate)
+    engines = _Engines(
+        threads=threads, device=device, context=context, limits=limits, speculate=speculate
+    )
     if replicas:
-        place = place_for_replicas(artifact, opened, ray_address)
+        place = place_for_replicas(artifact, opened, ray_address, device)
         running = _spread(opened, chosen, engines, place, replicas, ray_address)
     else:
         running = _here(opened, chosen, engines)

@@ -12,6 +12,7 @@ from vlmc.bench import workloads
 from vlmc.bench.kernel_profile import profile_kernels
 from vlmc.cli import options
 from vlmc.engine.engine import Engine
+from vlmc.errors import VlmcError
 from vlmc.images.decode import read_bounded
 
 _PREFILL_TOKENS, _SHORT_PROMPT, _DECODE_TOKENS = 512, 32, 64
@@ -24,11 +25,14 @@ def bench_command(
     runs: Annotated[int, Option(min=1, help="Medians are over this many runs.")] = 3,
     profile: Annotated[bool, Option("--profile", help="Also time each kernel.")] = False,
     threads: options.Threads = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Measure vision, prefill and decode rates and peak memory. No cache or draft helps."""
     opened = open_model(artifact, compiles=False)
-    engine = Engine(opened, threads=threads, speculate=False)
+    engine = Engine(opened, threads=threads, speculate=False, device=device)
+    if profile and engine.placement.card:
+        raise VlmcError("--profile times a CPU's kernels; for a GPU's, use NVIDIA's Nsight")
     content = workloads.synthetic_image()
     if image:
         with image.open("rb") as file:

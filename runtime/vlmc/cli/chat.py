@@ -34,6 +34,7 @@ def chat_command(
     think: options.Think = False,
     mmproj: options.Mmproj = None,
     threads: options.Threads = None,
+    device: options.Device = "auto",
     context: options.Context = None,
     limit: options.LimitSettings = None,
     speculate: options.Speculate = True,
@@ -43,6 +44,7 @@ def chat_command(
     model = load(
         artifact,
         threads=threads,
+        device=device,
         context=context,
         limits=limits,
         speculate=speculate,

@@ -44,7 +44,10 @@ def compile_command(
     ] = None,
     target: Annotated[
         list[str] | None,
-        Option(help="host (the default), all, or a CPU such as x86-64-v3 or arm64. Repeatable."),
+        Option(
+            help="host (the default), all CPUs, one such as x86-64-v3 or arm64, or cuda-sm90 or "
+            "cuda-sm80. Repeatable."
+        ),
     ] = None,
     module_cache: Annotated[
         Path | None,

@@ -54,10 +54,12 @@ def read_schema(path: Path | None) -> dict[str, Any] | None:
     return schema
 
 
-def place_for_replicas(given: str | None, artifact: Artifact, ray_address: str | None) -> str:
+def place_for_replicas(
+    given: str | None, artifact: Artifact, ray_address: str | None, device: str
+) -> str:
     """What an engine on any host opens. Each host downloads an artifact from the hub for itself."""
     if ray_address is None:
-        artifact.runnable_build()
+        artifact.place(device)
     elif given and not Path(given).exists() and not artifact.path.is_relative_to(cache_folder()):
         return given
     return str(artifact.path.absolute())

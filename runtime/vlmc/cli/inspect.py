@@ -7,7 +7,8 @@ from typing import Annotated, Any
 from typer import Option
 
 from vlmc.artifact.manifest import TEMPLATE_FILE, Build, Source
-from vlmc.artifact.reader import Artifact, unmet_needs
+from vlmc.artifact.placement import unmet_needs
+from vlmc.artifact.reader import Artifact
 from vlmc.artifact.store import open_model
 from vlmc.cli import options
 from vlmc.prompt.template import ChatTemplate

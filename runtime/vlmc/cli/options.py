@@ -55,6 +55,9 @@ Speculate = Annotated[
     bool, Option(help="Guess ahead, by lookup or a draft head. The answer is the same.")
 ]
 Threads = Annotated[int | None, Option(help="Default: one for each physical core.")]
+Device = Annotated[
+    str, Option(help="auto, cpu, cuda or cuda:N. auto takes a GPU that there is a build for.")
+]
 Context = Annotated[
     int | None, Option(help="The most tokens of a sequence. Default: the model's, up to 32768.")
 ]

@@ -31,6 +31,7 @@ def run_command(
     think: options.Think = False,
     mmproj: options.Mmproj = None,
     threads: options.Threads = None,
+    device: options.Device = "auto",
     context: options.Context = None,
     limit: options.LimitSettings = None,
     speculate: options.Speculate = True,
@@ -48,6 +49,7 @@ def run_command(
     model = load(
         artifact,
         threads=threads,
+        device=device,
         context=context,
         limits=limits,
         speculate=speculate,

@@ -71,6 +71,7 @@ def serve_command(
     ray_address: options.RayAddress = None,
     mmproj: options.Mmproj = None,
     threads: options.Threads = None,
+    device: options.Device = "auto",
     context: options.Context = None,
     limit: options.LimitSettings = None,
     speculate: options.Speculate = True,
@@ -102,8 +103,9 @@ def serve_command(
     if (ray_address or prefill_replicas) and not replicas:
         raise VlmcError("--ray-address and --prefill-replicas need --replicas")
     settings = Settings(
-        artifacts=_locate(artifacts or [None], mmproj, context, cache_tokens, ray_address),
+        artifacts=_locate(artifacts or [None], mmproj, context, cache_tokens, ray_address, device),
         threads=threads,
+        device=device,
         context=context,
         cache_tokens=cache_tokens,
         limits=limits,
@@ -141,17 +143,20 @@ def _locate(
     context: int | None,
     cache_tokens: int | None,
     ray_address: str | None,
+    device: str,
 ) -> dict[str, str]:
     """Bad artifacts and settings get their clear error here, and not inside Ray."""
     from vlmc.server.models import name_models
 
     if mmproj and len(given) > 1:
         raise VlmcError("--mmproj is for one model; with several, give each as its folder")
-    opened = [open_model(name, mmproj) for name in given]
+    opened = [open_model(name, mmproj, device=device) for name in given]
     for artifact in opened:
         plan_capacity(artifact.manifest.language, context, cache_tokens)
     names = name_models(given, [artifact.manifest.name for artifact in opened])
-    places = (place_for_replicas(*pair, ray_address) for pair in zip(given, opened, strict=True))
+    places = (
+        place_for_replicas(*pair, ray_address, device) for pair in zip(given, opened, strict=True)
+    )
     return dict(zip(names, places, strict=True))
 
 

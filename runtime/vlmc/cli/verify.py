@@ -21,6 +21,7 @@ def verify_command(
     images: options.Images = None,
     max_image_tokens: options.MaxImageTokens = None,
     threads: options.Threads = None,
+    device: options.Device = "auto",
     as_json: options.Json = False,
 ) -> None:
     """Compare an artifact with transformers, stage by stage."""
@@ -32,7 +33,13 @@ def verify_command(
         verification.Original(reference, mmproj, lora),
     )
     report = verification.verify(
-        open_model(artifact, compiles=False), original, parts, max_image_tokens, threads, Progress()
+        open_model(artifact, compiles=False),
+        original,
+        parts,
+        max_image_tokens,
+        threads,
+        Progress(),
+        device,
     )
     print(json.dumps(report.as_json()) if as_json else report.as_table())
     if report.first_difference:

@@ -22,8 +22,7 @@ def plan_capacity(
     if not 2 <= context <= language.context:
         raise VlmcError(f"context must be from 2 to the model's {language.context} tokens")
     if cache_tokens is None:
-        paged = (t for layer in language.layers if layer.storage == "paged" for t in layer.tensors)
-        page_bytes = sum(prod(t.shape) * np.dtype(t.dtype).itemsize for t in paged)
+        page_bytes = _unit_bytes(language, paged=True)
         affordable = _DEFAULT_CACHE_BYTES // engines // max(page_bytes, 1) * language.page_rows
         cache_tokens = max(context, min(affordable, language.sequences * context))
     if cache_tokens < context:
@@ -37,3 +36,14 @@ def plan_capacity(
         recurrent=language.has_slots,
         draft_slots=_DRAFT_SLOTS if language.is_recurrent else 0,
     )
+
+
+def state_bytes(language: Language, capacity: Capacity) -> int:
+    pages, slots = (_unit_bytes(language, paged) for paged in (True, False))
+    return capacity.pages * pages + capacity.slots * slots
+
+
+def _unit_bytes(language: Language, paged: bool) -> int:
+    """Of one page, or else of one slot, over all layers."""
+    layers = [layer for layer in language.layers if (layer.storage == "paged") == paged]
+    return sum(prod(t.shape) * np.dtype(t.dtype).itemsize for own in layers for t in own.tensors)

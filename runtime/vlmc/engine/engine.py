@@ -8,12 +8,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from vlmc.arrays import Floats
+from vlmc.arrays import Floats, Ranked
 from vlmc.artifact.reader import Artifact
 from vlmc.backend import cores
 from vlmc.backend.language import LanguageExecutor
 from vlmc.backend.loading import load_build
-from vlmc.engine.capacity import plan_capacity
+from vlmc.engine.capacity import plan_capacity, state_bytes
 from vlmc.engine.image_encoder import ImageEncoder
 from vlmc.engine.interrupts import deferring_interrupts
 from vlmc.engine.request import Constraint, Event, Request, TextDelta
@@ -51,12 +51,15 @@ class Engine:
         speculate: bool = True,
         offline: bool = False,
         memory: MemoryBudget | None = None,
+        device: str = "auto",
     ) -> None:
         """`offline` is for work that nobody watches, and whose images do not come back.
 
         Engines that share a process are given one `memory`.
         """
-        self.manifest = manifest = artifact.manifest
+        self.placement = artifact.place(device)
+        self.build = self.placement.build
+        self.manifest = manifest = artifact.manifest.for_build(self.build)
         language = manifest.language
         self.limits = limits or Limits()
         self.memory = memory or MemoryBudget(self.limits.memory_bytes)
@@ -65,14 +68,13 @@ class Engine:
         if not 1 <= self.threads <= cores.MOST_THREADS:
             raise VlmcError(f"threads must be from 1 to {cores.MOST_THREADS}")
 
-        self.build = artifact.runnable_build()
         if offline:
             self.memory.feature_cache_bytes //= 64
         self._artifact = artifact
         self.prompts = PromptBuilder(artifact, self.context, self.limits, self.memory.decoding)
-        device = load_build(artifact, self.build, self.threads)
-        self.executor = LanguageExecutor(device, language, capacity.pages, capacity.slots)
-        self.encoder = ImageEncoder(device, manifest.vision, self.memory, self.threads)
+        loaded = load_build(artifact, self.placement, self.threads, state_bytes(language, capacity))
+        self.executor = LanguageExecutor(loaded, language, capacity.pages, capacity.slots)
+        self.encoder = ImageEncoder(loaded, manifest.vision, self.memory, self.threads)
         self.scheduler = Scheduler(capacity, self.executor)
         self._speculator = None
         if speculate and language.can_verify_drafts:
@@ -257,7 +259,7 @@ class Engine:
                 request.step_input(chunk, draft.tokens if draft else [], self.encoder.features)
                 for request, chunk in zip(requests, chunks, strict=True)
             ]
-            logits = iter(self.executor.step(batch))
+            logits: Iterator[Floats | Ranked] = iter(self.executor.ranked_step(batch))
         except Exception as error:
             for request in reversed(requests):
                 self.scheduler.restart(request.sequence)  # the step may have changed its state
@@ -298,7 +300,7 @@ class Engine:
         return self._speculator.propose(request)
 
     def _sample(
-        self, request: Request, logits: Iterator[Floats], draft: Draft | None
+        self, request: Request, logits: Iterator[Floats | Ranked], draft: Draft | None
     ) -> Generation | Exception | None:
         """Samples as plain decoding would. A drafted row counts only if its token was chosen."""
         outcome: Generation | Exception | None

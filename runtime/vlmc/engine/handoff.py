@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmc.arrays import Floats
+from vlmc.arrays import Floats, Ranked
 from vlmc.backend.language import SavedState
 from vlmc.engine.engine import Engine
 from vlmc.engine.request import Event, Request
@@ -42,7 +42,9 @@ class PrefillRequest(Request):
         self.sequence.row_ids.pop()
         self._engine = engine
 
-    def advance(self, logits: Floats, stop_tokens: Collection[int], context: int) -> Generation:
+    def advance(
+        self, logits: Floats | Ranked, stop_tokens: Collection[int], context: int
+    ) -> Generation:
         sequence = self.sequence
         self.handoff = Handoff(
             fingerprint=_fingerprint(self._engine, self.prompt),

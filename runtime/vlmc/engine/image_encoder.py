@@ -9,13 +9,14 @@ from typing import Any
 from cachetools import LRUCache
 from PIL import Image
 
-from vlmc.arrays import Floats
+from vlmc.arrays import FeatureRows
 from vlmc.artifact.manifest import Vision
 from vlmc.backend.device import Device
 from vlmc.backend.tower import held_bytes, run_tower
+from vlmc.engine.assembly import assemble
 from vlmc.engine.turns import Turns
 from vlmc.images.decode import LARGE_DECODING_BYTES
-from vlmc.images.patches import Arrays, in_reading_order, tower_inputs
+from vlmc.images.patches import Arrays, tower_inputs
 from vlmc.images.prepare import PreparedImage
 from vlmc.lanes import Lanes
 from vlmc.memory import Claim, MemoryBudget
@@ -29,7 +30,7 @@ class _Job:
     def __init__(self, image: PreparedImage, claim: Claim) -> None:
         self.image, self.claim = image, claim
         self.cutting: futures.Future[tuple[list[Image.Image], Arrays]] | None = None
-        self.slices: Generator[float, None, Floats] | None = None
+        self.slices: Generator[float, None, FeatureRows] | None = None
         self.tiles_left = len(image.plan.tiles)
         self.tile_done = 0.0  # of the tile that is in the tower
 
@@ -60,8 +61,8 @@ class ImageEncoder:
         self, device: Device[Any], vision: Vision, memory: MemoryBudget, threads: int
     ) -> None:
         self._device, self._vision, self._memory = device, vision, memory
-        self.cache = LRUCache[bytes, Floats](memory.feature_cache_bytes, lambda f: f.nbytes)
-        self.features: dict[bytes, Floats] = {}  # of the wanted images that are ready
+        self.cache = LRUCache[bytes, FeatureRows](memory.feature_cache_bytes, lambda f: f.nbytes)
+        self.features: dict[bytes, FeatureRows] = {}  # of the wanted images that are ready
         self.encoded = 0
         self._jobs: dict[bytes, _Job] = {}
         self._turns = Turns()
@@ -122,7 +123,7 @@ class ImageEncoder:
         cutting = [job.cutting for job in self._jobs.values() if job.cutting]
         futures.wait(cutting, _POLL_SECONDS, futures.FIRST_COMPLETED)
 
-    def encode(self, image: PreparedImage) -> Floats:
+    def encode(self, image: PreparedImage) -> FeatureRows:
         """One image at once, for an engine that is idle."""
         try:
             self.want({image.key: image})
@@ -163,21 +164,20 @@ class ImageEncoder:
             first, *others = image.cut()
             return others, tower_inputs(self._vision.recipe, first)
 
-    def _slices(self, job: _Job) -> Generator[float, None, Floats]:
+    def _slices(self, job: _Job) -> Generator[float, None, FeatureRows]:
         assert job.cutting
         (tiles, inputs), job.cutting = job.cutting.result(), None
         recipe, features = self._vision.recipe, []
         while True:
             tower, blocks = run_tower(self._device, self._vision, inputs), inputs["blocks"]
             del inputs
-            rows, newline = yield from tower
-            features.append(in_reading_order(recipe, blocks, rows))
+            features.append(((yield from tower), blocks))
             job.tiles_left -= 1
             if not tiles:
-                return job.image.plan.assemble(features, newline)
+                return assemble(self._device, job.image.plan, features)
             inputs = tower_inputs(recipe, tiles.pop(0))
 
-    def _finish(self, job: _Job, features: Floats) -> None:
+    def _finish(self, job: _Job, features: FeatureRows) -> None:
         assert len(features) == job.image.plan.tokens
         job.claim.try_resize(features.nbytes)
         self.features[job.image.key] = features

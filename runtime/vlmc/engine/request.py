@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
-from vlmc.arrays import Floats
+from vlmc.arrays import FeatureRows, Floats, Ranked
 from vlmc.backend.language import SequenceInput
 from vlmc.engine.detokenizer import Detokenizer
 from vlmc.engine.drafting import Drafter
@@ -129,7 +129,7 @@ class Request:
         self.drafter = Drafter(self.tokens)
 
     def step_input(
-        self, chunk: Chunk, draft: list[int], features: Mapping[bytes, Floats]
+        self, chunk: Chunk, draft: list[int], features: Mapping[bytes, FeatureRows]
     ) -> SequenceInput:
         start, stop, prompt = chunk.start, chunk.stop, self.prompt
         # The sequence's last row gives the next token, and each drafted row the one after it.
@@ -146,14 +146,11 @@ class Request:
         )
 
     def advance(
-        self, logits: Floats, stop_tokens: Collection[int], context: int
+        self, logits: Floats | Ranked, stop_tokens: Collection[int], context: int
     ) -> Generation | None:
         """Take one token. Returns the result if that ends the request."""
         top = self._sampling.top_logprobs
-        logprobs = None if top is None else log_softmax(logits)
-        if self._constraint:
-            self._constraint.restrict(logits)
-        token = self._sampler(logits)
+        token, logprobs = self._choose(logits)
         self._arrivals.append(time.perf_counter())
         if token in stop_tokens:
             return self._finish("stop")
@@ -170,6 +167,19 @@ class Request:
             return self._finish("stop")
         is_full = len(self._arrivals) == self._sampling.max_tokens or len(self.tokens) >= context
         return self._finish("length") if is_full else None
+
+    def _choose(self, logits: Floats | Ranked) -> tuple[int, Floats | None]:
+        """The token, and the log-probabilities if they are wanted."""
+        wants_logprobs = self._sampling.top_logprobs is not None
+        if isinstance(logits, Ranked):
+            needs_all = wants_logprobs or self._constraint
+            if not needs_all and (token := self._sampler.among_best(logits)) is not None:
+                return token, None
+            logits = logits.read_all()
+        logprobs = log_softmax(logits) if wants_logprobs else None
+        if self._constraint:
+            self._constraint.restrict(logits)
+        return self._sampler(logits), logprobs
 
     def _new_detokenizer(self) -> Detokenizer:
         stops, skips = self._sampling.stop, self._sampling.skip_special_tokens

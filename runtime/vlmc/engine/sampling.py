@@ -1,5 +1,6 @@
 """Chooses each token from its logits, on the host."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
-from vlmc.arrays import Floats
+from vlmc.arrays import Floats, Ints, Ranked
 from vlmc.artifact.manifest import SamplingDefaults
 from vlmc.errors import EngineError, VlmcError, describe_invalid
 
@@ -74,19 +75,39 @@ class Sampler:
         )
         self._biased = np.fromiter(sampling.logit_bias, np.int64)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
+        costs = [sampling.presence_penalty, sampling.frequency_penalty, *-self._biases]
+        costs.append(sampling.repetition_penalty - 1)
+        self._changes_logits, self._only_lowers = any(costs), min(costs) >= 0
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
     def __call__(self, logits: Floats) -> int:
         """Overwrites `logits`."""
         logits[self._biased] += self._biases
-        self._penalize(logits)
+        self._penalize(logits, self._seen, self._generated)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):
             raise EngineError("the model's logits are not finite; check it with `vlmc verify`")
         if self._sampling.temperature > 0:
             token = self._draw(logits, float(logits[token]))
         self._count(token)
+        return token
+
+    def among_best(self, best: Ranked) -> int | None:
+        """What a call on all the logits would give, or None if these few cannot tell."""
+        sampling = self._sampling
+        count = 1 if sampling.temperature == 0 else sampling.top_k
+        if not 0 < count <= len(best.tokens) or not math.isfinite(best.logits[0]):
+            return None
+        tokens, logits = best.tokens, best.logits
+        if self._changes_logits:
+            if not self._only_lowers:
+                return None
+            tokens, logits = self._adjusted(best)
+            if logits[count - 1] <= best.logits[-1]:  # a token that is not here may be as good
+                return None
+        place = self._draw(logits[:count].copy(), float(logits[0])) if sampling.temperature else 0
+        self._count(token := int(tokens[place]))
         return token
 
     @property
@@ -103,15 +124,26 @@ class Sampler:
         self._seen.add(token)
         self._generated[token] += 1
 
-    def _penalize(self, logits: Floats) -> None:
+    def _adjusted(self, best: Ranked) -> tuple[Ints, Floats]:
+        """With their biases and penalties, and ranked again."""
+        tokens, biases = best.tokens.tolist(), self._sampling.logit_bias
+        logits = best.logits + np.array([biases.get(token, 0) for token in tokens], np.float32)
+        seen = [place for place, token in enumerate(tokens) if token in self._seen]
+        counts = {p: self._generated[tokens[p]] for p in seen if tokens[p] in self._generated}
+        self._penalize(logits, seen, counts)
+        order = np.lexsort((best.tokens, -logits))
+        return best.tokens[order], logits[order]
+
+    def _penalize(self, logits: Floats, known: Iterable[int], generated: Mapping[int, int]) -> None:
+        """`known` and the keys of `generated` are places in `logits`."""
         sampling = self._sampling
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.int64)
+            seen = np.fromiter(known, np.int64)
             logits[seen] *= np.where(logits[seen] < 0, penalty, 1 / penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = np.fromiter(self._generated.values(), np.float32)
+            counts = np.fromiter(generated.values(), np.float32)
             cost = sampling.presence_penalty + sampling.frequency_penalty * counts
-            logits[np.fromiter(self._generated, np.int64)] -= cost
+            logits[np.fromiter(generated, np.int64)] -= cost
 
     def _draw(self, logits: Floats, max_logit: float) -> int:
         top_k, top_p = self._sampling.top_k, self._sampling.top_p

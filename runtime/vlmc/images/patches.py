@@ -73,7 +73,7 @@ def _geometry(recipe: ImageRecipe, rows: int, columns: int) -> Arrays:
         return geometry
     if table.sampling == "axes":
         taps = np.stack([x, table.side + y, x, x], axis=1)
-        weights = np.tile(np.float32([1, 1, 0, 0]), (len(x), 1))
+        weights = np.tile(np.array([1, 1, 0, 0], np.float32), (len(x), 1))
     else:
         (y_taps, y_weights), (x_taps, x_weights) = (
             axis_taps(length, table.side, table.sampling) for length in (rows, columns)

@@ -90,6 +90,10 @@ class GridPlan(Plan):
         padded = pad_centred(self._resize(image, self.size), self.canvas, (0, 0, 0))
         return [self._resize(image, (tile, tile)), *cut_tiles(padded, (tile, tile))]
 
+    @property
+    def blends_rows(self) -> bool:
+        return self._shrunk != self._unpadded
+
     def assemble(self, tiles: Sequence[Floats], newline: Floats | None) -> Floats:
         assert newline is not None
         side, (columns, rows), (left, top) = self._side, self._patches, self._margins
@@ -122,8 +126,13 @@ class GridPlan(Plan):
         return (columns - int(round(width * (rows / height), 7))) // 2, 0
 
     @property
-    def _shrunk(self) -> Size:
+    def _unpadded(self) -> Size:
         columns, rows = (n - 2 * m for n, m in zip(self._patches, self._margins, strict=True))
+        return columns, rows
+
+    @property
+    def _shrunk(self) -> Size:
+        columns, rows = self._unpadded
         if self.layout.max_tiles:
             ratio = sqrt(rows * columns / (self.layout.max_tiles * self._side**2))
             if ratio > 1.1:

@@ -95,6 +95,11 @@ class Plan(ABC):
         """The prompt's text for its `number`-th image, counted from 0."""
         return placeholder
 
+    @property
+    def blends_rows(self) -> bool:
+        """Whether `assemble` does more than to pick and order the tiles' rows."""
+        return False
+
     def assemble(self, tiles: Sequence[Floats], newline: Floats | None) -> Floats:
         return np.concatenate(tiles)
 

@@ -148,7 +148,7 @@ class PromptBuilder:
         fitted, tools = fit_to_template(self.template, conversation.messages, tools)
         messages = [self._quote(message) for message in fitted]
         quoted_tools = self._quoter.quote(tools) or None
-        variables = {"tools": quoted_tools, "enable_thinking": think}
+        variables: dict[str, Any] = {"tools": quoted_tools, "enable_thinking": think}
         render = partial(self._render, **variables, add_generation_prompt=False)
         if continues:
             text = _left_open(render, messages)
@@ -248,7 +248,8 @@ class PromptBuilder:
     def _expand(self, ids: list[int], images: list[PreparedImage]) -> PreparedPrompt:
         placeholder, language = self._manifest.vision.token, self._manifest.language
         tokens: list[int] = []
-        spans, expansions, remaining = [], [], iter(images)
+        expansions: list[list[int]] = []
+        spans, remaining = [], iter(images)
         for token in ids:
             if token != placeholder:
                 tokens.append(token)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from vlmc.arrays import Floats, Ints
+from vlmc.arrays import FeatureRows, Ints
 from vlmc.images.prepare import PreparedImage
 
 
@@ -64,8 +64,8 @@ class PreparedPrompt:
         return np.concatenate([self.positions[start:stop], later[:, None].repeat(3, axis=1)])
 
     def embedded(
-        self, start: int, stop: int, features: Mapping[bytes, Floats]
-    ) -> Iterator[tuple[int, Floats]]:
+        self, start: int, stop: int, features: Mapping[bytes, FeatureRows]
+    ) -> Iterator[tuple[int, FeatureRows]]:
         """The image rows within [start, stop), each stretch with its offset from `start`."""
         for span in self.spans:
             first, last = max(start, span.start), min(stop, span.stop)

@@ -23,6 +23,7 @@ class Settings:
     context: int | None
     limits: Limits
     speculate: bool
+    device: str = "auto"
     cache_tokens: int | None = None
     max_queue: int = 64
     image_networks: Sequence[Network] | None = None  # None fetches no URLs at all
@@ -37,6 +38,7 @@ class Settings:
         for name, artifact in self.artifacts.items():
             engines[name] = engine = Engine(
                 open_model(artifact),
+                device=self.device,
                 threads=self.threads,
                 context=self.context,
                 cache_tokens=self.cache_tokens,

@@ -29,6 +29,7 @@ _JSON = json.JSONDecoder(parse_float=_finite, parse_constant=_finite)
 def parse_call(body: str, schemas: Mapping[str, Schema]) -> tuple[str, str] | None:
     """The function's name, and its arguments as valid JSON."""
     name: object
+    arguments: object
     if tags := _FUNCTION.fullmatch(body.strip()):
         name, arguments = tags[1], _tagged_arguments(tags[2], schemas.get(tags[1], {}))
     elif named := _NAMED.fullmatch(body.strip()):

@@ -1,0 +1,80 @@
+"""How a GPU's weights file stores a matrix."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from vlmc_compiler.weights import formats
+from vlmc_compiler.weights.formats import BlockFormat, FloatFormat, Int8Format
+from vlmc_compiler.weights.layout import MatrixLayout
+
+GROUP, TILE = formats.GROUP, formats.TILE
+STEP = 2 * GROUP  # inputs that a product takes at a time
+
+
+@dataclass(frozen=True)
+class PanelFormat:
+    """A matrix is [expert][tile of TILE lines][step of inputs], padded with zeros.
+
+    A line is an output's weights. In a gated matrix, a gate's line and its partner's alternate.
+    A step has [half][line][GROUP] elements. At 4 bits the halves share bytes, the first in the
+    low bits. Levels are signed, and [block][line] words of scales follow them, and likewise any
+    minimums. Such a word holds the two halves' bf16 values.
+    """
+
+    element: Literal["f32", "f16", "bf16", "int8", "int4"]
+    block: int = GROUP
+    has_minimum: bool = False
+    rotated: bool = False
+
+    @property
+    def name(self) -> str:
+        traits = {
+            f"block{self.block}": self.is_quantized,
+            "minimum": self.has_minimum,
+            "rotated": self.rotated,
+        }
+        return "-".join([self.element, *filter(traits.get, traits)])
+
+    @property
+    def is_quantized(self) -> bool:
+        return self.element.startswith("int")
+
+    @property
+    def bits(self) -> int:
+        return {"f32": 32, "f16": 16, "bf16": 16, "int8": 8, "int4": 4}[self.element]
+
+    @property
+    def blocks(self) -> int:
+        return GROUP // self.block
+
+    @property
+    def level_words(self) -> int:
+        return TILE * STEP * self.bits // 32
+
+    @property
+    def step_words(self) -> int:
+        factors = self.blocks * TILE * (1 + self.has_minimum)
+        return self.level_words + (factors if self.is_quantized else 0)
+
+
+def source_format(layout: MatrixLayout) -> BlockFormat:
+    """The one block format that holds all of a matrix's levels."""
+    used = [format for run in layout.runs for format in run.formats]
+    return formats.covering_format([format for format in used if isinstance(format, BlockFormat)])
+
+
+def panel_format(layout: MatrixLayout) -> PanelFormat:
+    """What stands for a CPU's layout. Activations are floats, so 8 bits need no rotation."""
+    match layout.format:
+        case FloatFormat(name):
+            return PanelFormat(name)
+        case Int8Format():
+            return PanelFormat("int8")
+    source = source_format(layout)
+    element: Literal["int8", "int4"] = "int4" if source.value_bits == 4 else "int8"
+    return PanelFormat(element, source.block, source.has_minimum, source.rotated)
+
+
+def padded(count: int) -> int:
+    """Inputs and outputs are both padded to whole steps, so one product can feed the next."""
+    return count + -count % STEP

@@ -1,0 +1,158 @@
+"""Gated DeltaNet: the convolution, the recurrence, and the gate."""
+
+from dataclasses import dataclass
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from vlmc_compiler.cuda.kernels.numerics import activate
+from vlmc_compiler.cuda.kernels.slots import ends_slot, rows_of
+
+
+@dataclass(frozen=True)
+class DeltaSpec:
+    k_heads: int
+    v_heads: int
+    k_dim: int
+    v_dim: int
+    taps: int
+    eps: float
+
+    @property
+    def key_width(self) -> int:
+        return self.k_heads * self.k_dim
+
+    @property
+    def value_width(self) -> int:
+        return self.v_heads * self.v_dim
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_width + self.value_width
+
+    @property
+    def width(self) -> int:
+        return self.channels + self.value_width + 2 * self.v_heads
+
+    @property
+    def block(self) -> int:
+        return int(triton.next_power_of_2(max(self.k_dim, self.v_dim)))
+
+
+@triton.jit
+def convolve(
+    live: tensor,
+    sequence: tensor,
+    cache_index: tensor,
+    slots: tensor,
+    x: tensor,
+    weights: tensor,
+    recent: tensor,
+    y: tensor,
+    history: tensor,
+    SPEC: constexpr,
+) -> None:
+    """Other rows still read `recent`, so its new values wait in `history` for `gate_heads`."""
+    row, head, count = tl.program_id(0), tl.program_id(1), tl.load(live)
+    if row >= count:
+        return
+    at, v_head = tl.arange(0, SPEC.block), head - 2 * SPEC.k_heads
+    inside = at < tl.where(v_head < 0, SPEC.k_dim, SPEC.v_dim)
+    channel = 2 * SPEC.key_width + v_head * tl.where(v_head < 0, SPEC.k_dim, SPEC.v_dim) + at
+    own, behind = tl.load(sequence + row), 0  # how many of its taps lie in this step
+    for back in tl.static_range(1, constexpr(SPEC.taps)):
+        behind += (tl.load(sequence + row - back, row >= back, -1) == own).to(tl.int32)
+    has_past, is_kept = tl.load(cache_index + row) > behind, ends_slot(slots, row, count)
+    past = recent + tl.load(slots + row - behind) * (SPEC.taps - 1) * SPEC.channels + channel
+    history += row * (SPEC.taps - 1) * SPEC.channels + channel
+    mixed = tl.zeros(at.shape, tl.float32)
+    for tap in tl.static_range(constexpr(SPEC.taps)):
+        is_new = tap + behind >= SPEC.taps - 1
+        new = tl.load(x + (row + tap + 1 - SPEC.taps) * SPEC.width + channel, inside & is_new, 0)
+        old = tl.load(past + (tap + behind) * SPEC.channels, inside & has_past & ~is_new, 0)
+        mixed += (new + old) * tl.load(weights + tap * SPEC.channels + channel, inside, 0)
+        if tap:
+            tl.store(history + (tap - 1) * SPEC.channels, new + old, inside & is_kept)
+    mixed = activate(mixed, "silu")
+    if v_head < 0:
+        mixed *= tl.rsqrt(tl.sum(mixed * mixed) + 1e-6)
+    if head < SPEC.k_heads:
+        mixed *= SPEC.k_dim**-0.5
+    tl.store(y + row * SPEC.channels + channel, mixed, inside)
+
+
+@triton.jit
+def delta_rule(
+    live: tensor,
+    sequence: tensor,
+    cache_index: tensor,
+    slots: tensor,
+    x: tensor,
+    convolved: tensor,
+    decay_rate: tensor,
+    decay_bias: tensor,
+    memory: tensor,
+    y: tensor,
+    SPEC: constexpr,
+    COLUMNS: constexpr,
+) -> None:
+    """Some columns of one head's memory stay in registers through a sequence's rows."""
+    first, stop = rows_of(live, sequence, tl.program_id(2))
+    if first == stop:
+        return
+    head, key = tl.program_id(1), tl.arange(0, SPEC.block)[:, None]
+    column = tl.program_id(0) * COLUMNS + tl.arange(0, COLUMNS)[None, :]
+    has_key, has_column = key < SPEC.k_dim, column < SPEC.v_dim
+    inside, slot_size = has_key & has_column, SPEC.value_width * SPEC.k_dim
+    memory += (head * SPEC.k_dim + key) * SPEC.v_dim + column
+    has_past = tl.load(cache_index + first) > 0
+    state = tl.load(memory + tl.load(slots + first).to(tl.int64) * slot_size, inside & has_past, 0)
+    rate, bias = tl.load(decay_rate + head), tl.load(decay_bias + head)
+    query = head // (SPEC.v_heads // SPEC.k_heads) * SPEC.k_dim + key
+    value = head * SPEC.v_dim + column
+    for row in tl.range(first, stop, num_stages=3):
+        given = convolved + row * SPEC.channels
+        q = tl.load(given + query, has_key, 0)
+        k = tl.load(given + SPEC.key_width + query, has_key, 0)
+        v = tl.load(given + 2 * SPEC.key_width + value, has_column, 0)
+        scalars = x + row * SPEC.width + SPEC.channels + SPEC.value_width + head
+        beta, decay = tl.load(scalars), tl.load(scalars + SPEC.v_heads) + bias
+        softplus = tl.maximum(decay, 0) + tl.log(1 + tl.exp(-tl.abs(decay)))
+        state *= tl.exp(-rate * softplus)
+        state += k * ((v - tl.sum(state * k, 0, keep_dims=True)) * tl.sigmoid(beta))
+        recalled = tl.sum(state * q, 0, keep_dims=True)
+        tl.store(y + row * SPEC.value_width + value, recalled, has_column)
+        if ends_slot(slots, row, stop):
+            tl.store(memory + tl.load(slots + row).to(tl.int64) * slot_size, state, inside)
+
+
+@triton.jit
+def gate_heads(
+    live: tensor,
+    slots: tensor,
+    x: tensor,
+    recalled: tensor,
+    scale: tensor,
+    history: tensor,
+    recent: tensor,
+    y: tensor,
+    SPEC: constexpr,
+    SHARE: constexpr,
+) -> None:
+    """Each head's program also moves its share of the row's history into `recent`."""
+    row, head, count = tl.program_id(0), tl.program_id(1), tl.load(live)
+    if row >= count:
+        return
+    at = tl.arange(0, SPEC.block)
+    inside, value = at < SPEC.v_dim, head * SPEC.v_dim + at
+    mixed = tl.load(recalled + row * SPEC.value_width + value, inside, 0)
+    gate = tl.load(x + row * SPEC.width + SPEC.channels + value, inside, 0)
+    mixed *= tl.rsqrt(tl.sum(mixed * mixed) / SPEC.v_dim + SPEC.eps)
+    mixed *= tl.load(scale + at, inside, 0) * activate(gate, "silu")
+    tl.store(y + row * SPEC.value_width + value, mixed, inside)
+
+    size, place = (SPEC.taps - 1) * SPEC.channels, head * SHARE + tl.arange(0, SHARE)
+    is_moved = (place < size) & ends_slot(slots, row, count)
+    moved = tl.load(history + row * size + place, is_moved)
+    tl.store(recent + tl.load(slots + row) * size + place, moved, is_moved)

@@ -1,0 +1,137 @@
+"""Products of rows with packed weights, on tensor cores.
+
+The weights are the left operand, so that one row and many rows take the same instructions. Each
+result is summed over its inputs in one order, whatever the size of a program's tile.
+"""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+from vlmc_compiler.cuda.kernels.numerics import activate, multiply_add
+from vlmc_compiler.cuda.kernels.panels import GROUP, STEP, TILE, load_group
+
+
+@triton.jit
+def matmul(
+    live: tensor,
+    x: tensor,
+    weights: tensor,
+    bias: tensor,
+    residual: tensor,
+    y: tensor,
+    steps: tensor,
+    outputs: tensor,
+    width: tensor,
+    FORMAT: constexpr,
+    ACTIVATION: constexpr,
+    GATED: constexpr,
+    ROWS: constexpr,
+    LINES: constexpr,
+) -> None:
+    """`y` is [rows, parts, width], where each part sums over its share of the inputs."""
+    count, first_row = tl.load(live), tl.program_id(0) * ROWS
+    if first_row >= count:
+        return
+    rows, first_line = first_row + tl.arange(0, ROWS), tl.program_id(1) * LINES
+    part, parts = tl.program_id(2), tl.num_programs(2)
+    start, stop = part * steps // parts, (part + 1) * steps // parts
+    sources = tl.minimum(rows, count - 1)
+    total = _product(x, sources, weights, first_line, start, stop, steps, FORMAT, LINES)
+    if bias is not None:
+        lines = first_line + tl.arange(0, LINES)
+        output = lines // 2 if GATED else lines
+        total += tl.load(bias + output + lines % (1 + GATED) * outputs, output < outputs, 0)
+    total, columns = _activated(total, first_line, ACTIVATION, GATED)
+    inside = (rows < count)[:, None] & (columns < width)
+    if residual is not None:
+        total += tl.load(residual + rows[:, None] * width + columns, inside)
+    tl.store(y + (rows[:, None] * parts + part) * width + columns, total, inside)
+
+
+@triton.jit
+def expert_matmul(
+    members: tensor,
+    experts: tensor,
+    x: tensor,
+    weights: tensor,
+    y: tensor,
+    steps: tensor,
+    width: tensor,
+    choices_per_row: tensor,
+    FORMAT: constexpr,
+    ACTIVATION: constexpr,
+    GATED: constexpr,
+    ROWS: constexpr,
+    LINES: constexpr,
+) -> None:
+    """A choice that leads a group computes all of its `members`. `y` has a row for each choice."""
+    leader = tl.program_id(1)
+    if tl.load(members + leader * ROWS) < 0:
+        return
+    choices = tl.load(members + leader * ROWS + tl.arange(0, ROWS))
+    first_line = tl.program_id(0) * LINES
+    placed = tl.load(experts + leader) * tl.num_programs(0) * LINES + first_line
+    sources = tl.maximum(choices, 0) // choices_per_row
+    total = _product(x, sources, weights, placed, 0, steps, steps, FORMAT, LINES)
+    total, columns = _activated(total, first_line, ACTIVATION, GATED)
+    inside = (choices >= 0)[:, None] & (columns < width)
+    tl.store(y + choices[:, None] * width + columns, total, inside)
+
+
+@triton.jit
+def score_tiles(
+    count: tensor,
+    tiles: tensor,
+    x: tensor,
+    weights: tensor,
+    y: tensor,
+    steps: tensor,
+    FORMAT: constexpr,
+    ROWS: constexpr,
+) -> None:
+    """The first row's results for some tiles of outputs."""
+    number = tl.program_id(0)
+    if number >= tl.load(count):
+        return
+    first_line, rows = tl.load(tiles + number) * TILE, tl.zeros((ROWS,), tl.int32)
+    total = _product(x, rows, weights, first_line, 0, steps, steps, FORMAT, TILE)
+    tl.store(y + number * TILE + tl.arange(0, TILE), tl.max(total, 0))  # its rows are all equal
+
+
+@triton.jit
+def _product(
+    x: tensor,
+    rows: tensor,
+    weights: tensor,
+    first_line: tensor,
+    start: tensor,
+    stop: tensor,
+    steps: tensor,
+    FORMAT: constexpr,
+    LINES: constexpr,
+) -> tensor:
+    """[rows, LINES], summed over the steps from `start` to `stop`."""
+    weights += (first_line // TILE).to(tl.int64) * steps * FORMAT.step_words
+    lines = tl.arange(0, LINES)
+    inputs = x + rows[None, :] * steps * STEP + tl.arange(0, GROUP)[:, None]
+    total = tl.zeros((LINES, rows.shape[0]), tl.float32)
+    for step in range(start, stop):
+        words = (lines // TILE * steps + step) * FORMAT.step_words
+        for half in tl.static_range(2):
+            values = load_group(weights, words, lines % TILE, half, FORMAT, x.dtype.element_ty)
+            total = multiply_add(values, tl.load(inputs + step * STEP + half * GROUP), total)
+    return total.T
+
+
+@triton.jit
+def _activated(
+    total: tensor, first_line: tensor, ACTIVATION: constexpr, GATED: constexpr
+) -> tuple[tensor, tensor]:
+    """The results and their columns. Each gate's line lies before the line that it gates."""
+    if GATED:
+        gate, up = tl.split(total.reshape(total.shape[0], total.shape[1] // 2, 2))
+        result = activate(gate, ACTIVATION) * up
+    else:
+        result = activate(total, ACTIVATION)
+    return result, first_line // (1 + GATED) + tl.arange(0, result.shape[1])[None, :]

@@ -1,0 +1,56 @@
+"""The arithmetic that several kernels share."""
+
+import triton
+import triton.language as tl
+from triton.language import constexpr, tensor
+
+
+@triton.jit
+def activate(x: tensor, KIND: constexpr) -> tensor:
+    if KIND == "silu":
+        x *= tl.sigmoid(x)
+    elif KIND == "gelu":
+        x *= 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+    elif KIND == "gelu_tanh":
+        x *= tl.sigmoid(1.5957691216057308 * (x + 0.044715 * x * x * x))
+    elif KIND == "quick_gelu":
+        x *= tl.sigmoid(1.702 * x)
+    elif KIND == "softcap_30":
+        x = 60 * tl.sigmoid(x / 15) - 30
+    else:
+        tl.static_assert(KIND is None)
+    return x
+
+
+@triton.jit
+def multiply_add(a: tensor, b: tensor, total: tensor) -> tensor:
+    """On tensor cores. An f32 product takes three passes, which keep its precision."""
+    return tl.dot(a, b, total, input_precision="tf32x3")
+
+
+@triton.jit
+def attend_tile(
+    q: tensor,
+    k: tensor,
+    v: tensor,
+    visible: tensor,
+    peak: tensor,
+    mass: tensor,
+    total: tensor,
+    SIZE: constexpr,
+) -> tuple[tensor, tensor, tensor]:
+    """One step of a running softmax in base 2. A row that sees no key here keeps its bits."""
+    scores = multiply_add(q, k, None) * (1.4426950408889634 * SIZE**-0.5)
+    scores = tl.where(visible, scores, -float("inf"))
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    shares = tl.exp2(scores - new_peak[:, None])
+    fade = tl.exp2(peak - new_peak)
+    total = multiply_add(shares.to(v.dtype), v, total * fade[:, None])
+    return new_peak, mass * fade + tl.sum(shares, 1), total
+
+
+@triton.jit
+def empty_softmax(LANES: constexpr, BLOCK: constexpr) -> tuple[tensor, tensor, tensor]:
+    """The peak, mass and total before any key. The peak is finite, so that it can be subtracted."""
+    peak = tl.full((LANES,), -1e30, tl.float32)
+    return peak, tl.zeros((LANES,), tl.float32), tl.zeros((LANES, BLOCK), tl.float32)

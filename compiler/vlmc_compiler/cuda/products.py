@@ -1,0 +1,292 @@
+"""Lowers the ops that go row by row: products, norms and the experts."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, ShapeDtypeStruct
+from triton import next_power_of_2
+
+from vlmc_compiler.codegen.calls import result
+from vlmc_compiler.cuda.formats import STEP, TILE, padded
+from vlmc_compiler.cuda.kernels import embed, experts, matmul, rows
+from vlmc_compiler.cuda.launches import Launch, Launcher
+from vlmc_compiler.cuda.pack import GpuMatrix
+from vlmc_compiler.cuda.tiles import EMBED_STEPS, LEAST_ROWS, ROW_BLOCK, choose_tile, split_count
+from vlmc_compiler.weights.formats import ceil_div
+from vlmc_compiler.weights.pack import Parameter
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_compiler.weights.rotation import HADAMARD
+from vlmc_graphs.batch import TOKEN_TILE, Activation
+from vlmc_graphs.weights import Linear, Matrix, Norm, Weight
+
+_ROTATION = Weight("rotation", HADAMARD.shape, lambda: HADAMARD)
+_ROTATION_BACK = Weight("rotation_back", HADAMARD.shape, lambda: HADAMARD.T)
+
+
+class _Sum(NamedTuple):
+    """What `pass_rows` adds up."""
+
+    parts: Array
+    bias: Array | None = None
+    residual: Array | None = None
+
+
+@dataclass
+class _Result:
+    """An op's result, and how a later kernel can have it with fewer launches."""
+
+    array: Array  # kept, so that its id is not reused
+    ready: Array | None = None  # the same values, from a kernel that runs anyway
+    terms: _Sum | None = None
+
+
+class Products:
+    """A result that no later op reads directly is dropped by JAX, with the kernel that made it."""
+
+    def __init__(self, recipe: QuantRecipe, launch: Launcher) -> None:
+        self.recipe, self.launch = recipe, launch
+        self._results: dict[int, _Result] = {}
+
+    def value(self, weight: Weight) -> Array:
+        return self.launch.calls.load(Parameter(weight))
+
+    def embed(self, tokens: Array, live: Array, table: Matrix) -> Array:
+        packed = self._packed(table)
+        return self.launch(
+            Launch(embed.embed, (len(tokens), ceil_div(packed.steps, EMBED_STEPS))),
+            live=live,
+            tokens=tokens,
+            table=self.launch.calls.load(packed),
+            rotation=self.value(_ROTATION_BACK) if packed.format.rotated else None,
+            y=result("f32", len(tokens), table.inputs),
+            width=table.inputs,
+            FORMAT=packed.format,
+            STEPS=EMBED_STEPS,
+        )["y"]
+
+    def normalize(self, x: Array, live: Array, norm: Norm) -> Array:
+        return self._prepare(x, live, norm, result("f32", *x.shape))
+
+    def linear(
+        self,
+        x: Array,
+        live: Array,
+        layer: Linear,
+        *,
+        norm: Norm | None = None,
+        activation: Activation | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        x, matrix = self._input_of(layer.matrix, x, live, norm), layer.matrix
+        bias, residual = self._optional(layer.bias), self._ready(residual)
+        parts = 1 if activation or self.recipe.is_tower else split_count(self._packed(matrix))
+        if parts == 1:
+            y = result("f32", len(x), matrix.outputs)
+            return self._matmul(x, live, matrix, y, activation, bias=bias, residual=residual)
+        partial = self._matmul(x, live, matrix, result("f32", len(x), parts, matrix.outputs))
+        terms = _Sum(partial, bias, residual)
+        total = self._pass_rows(terms, live, total=result("f32", len(x), matrix.outputs))["total"]
+        self._results[id(total)] = _Result(total, terms=terms)
+        return total
+
+    def score_tiles(self, x: Array, head: Linear, tiles: Array, count: Array) -> Array:
+        assert TOKEN_TILE == TILE
+        return self.launch(
+            Launch(matmul.score_tiles, (len(tiles),)),
+            count=count,
+            tiles=tiles,
+            x=self._input_of(head.matrix, x, count.clip(max=1)),
+            **self._weights(head.matrix),
+            y=result("f32", len(tiles), TILE),
+            ROWS=LEAST_ROWS,
+        )["y"]
+
+    def mlp(
+        self,
+        x: Array,
+        live: Array,
+        up: Linear,
+        activation: Activation,
+        down: Linear,
+        *,
+        norm: Norm | None = None,
+        residual: Array | None = None,
+    ) -> Array:
+        x, hidden = self._input_of(up.matrix, x, live, norm), self._rows_for(down.matrix, len(x))
+        y = self._matmul(x, live, up.matrix, hidden, activation, bias=self._optional(up.bias))
+        return self.linear(y, live, down, residual=residual)
+
+    def experts(
+        self,
+        x: Array,
+        live: Array,
+        scores: Array,
+        chosen: int,
+        up: Matrix,
+        activation: Activation,
+        down: Matrix,
+        *,
+        shared: Array | None,
+        residual: Array,
+    ) -> Array:
+        (count, width), choices = x.shape, len(x) * chosen
+        routing = self.launch(
+            Launch(experts.route, (count,), warps=1),
+            live=live,
+            scores=scores,
+            experts=result("i32", choices),
+            shares=result("f32", choices),
+            width=scores.shape[1],
+            EXPERTS=up.shape[0],
+            CHOSEN=chosen,
+        )
+        groups = {"experts": routing["experts"]} | self.launch(
+            Launch(experts.group_choices, (choices,)),
+            live=live,
+            experts=routing["experts"],
+            members=result("i32", choices, LEAST_ROWS),
+            CHOSEN=chosen,
+            ROWS=LEAST_ROWS,
+            BLOCK=next_power_of_2(choices),
+        )
+        x, hidden = self._input_of(up, x, live), self._rows_for(down, choices)
+        x = self._input_of(down, self._by_expert(groups, x, up, hidden, activation), live * chosen)
+        return self.launch(
+            Launch(experts.combine, (count, ceil_div(width, ROW_BLOCK))),
+            live=live,
+            routed=self._by_expert(groups, x, down, result("f32", choices, width)),
+            shares=routing["shares"],
+            scores=scores,
+            shared=shared,
+            residual=self._ready(residual),
+            y=result("f32", count, width),
+            width=width,
+            scores_width=scores.shape[1],
+            CHOSEN=chosen,
+            BLOCK=ROW_BLOCK,
+        )["y"]
+
+    def mixed_rows(self, count: int, width: int) -> ShapeDtypeStruct:
+        """A mixer's result, in the type that the product after it most likely takes."""
+        return result("bf16" if self.recipe.is_quantized else "f32", count, width)
+
+    def widened(self, narrow: Array) -> Array:
+        """As the f32 that an op returns."""
+        wide = narrow.astype(jnp.float32)
+        self._results[id(wide)] = _Result(wide, ready=narrow)
+        return wide
+
+    def _matmul(
+        self,
+        x: Array,
+        live: Array,
+        matrix: Matrix,
+        y: ShapeDtypeStruct,
+        activation: Activation | None = None,
+        **added: Array | None,
+    ) -> Array:
+        packed, parts = self._packed(matrix), y.shape[1] if y.ndim == 3 else 1
+        tile = choose_tile(packed, len(x), parts)
+        grid = (ceil_div(len(x), tile.rows), packed.lines // tile.lines, parts)
+        return self.launch(
+            Launch(matmul.matmul, grid, tile.warps, tile.stages),
+            live=live,
+            x=x,
+            **self._weights(matrix),
+            **added,
+            y=y,
+            outputs=matrix.outputs,
+            width=y.shape[-1],
+            ACTIVATION=activation,
+            GATED=matrix.gated,
+            ROWS=tile.rows,
+            LINES=tile.lines,
+        )["y"]
+
+    def _by_expert(
+        self,
+        groups: dict[str, Array],
+        x: Array,
+        matrix: Matrix,
+        y: ShapeDtypeStruct,
+        activation: Activation | None = None,
+    ) -> Array:
+        return self.launch(
+            Launch(matmul.expert_matmul, (self._packed(matrix).lines // TILE, y.shape[0])),
+            **groups,
+            x=x,
+            **self._weights(matrix),
+            y=y,
+            width=y.shape[1],
+            choices_per_row=y.shape[0] // len(x),
+            ACTIVATION=activation,
+            GATED=matrix.gated,
+            ROWS=LEAST_ROWS,
+            LINES=TILE,
+        )["y"]
+
+    def _input_of(self, matrix: Matrix, x: Array, live: Array, norm: Norm | None = None) -> Array:
+        wanted, rotated = self._rows_for(matrix, len(x)), self._packed(matrix).format.rotated
+        ready = self._ready(x)
+        assert ready is not None
+        if (ready.shape, ready.dtype) == (wanted.shape, wanted.dtype) and not (norm or rotated):
+            return ready
+        return self._prepare(x, live, norm, wanted, rotated)
+
+    def _prepare(
+        self, x: Array, live: Array, norm: Norm | None, y: ShapeDtypeStruct, rotated: bool = False
+    ) -> Array:
+        """If `x` is still a sum, the same launch adds it up."""
+        known = self._results.get(id(x), _Result(x))
+        written = self._pass_rows(
+            known.terms or _Sum(x if known.ready is None else known.ready),
+            live,
+            norm,
+            rotation=self.value(_ROTATION) if rotated else None,
+            total=result("f32", *x.shape) if known.terms else None,
+            prepared=y,
+        )
+        if known.terms:
+            known.ready, known.terms = written["total"], None
+        return written["prepared"]
+
+    def _pass_rows(
+        self, terms: _Sum, live: Array, norm: Norm | None = None, **operands: Any
+    ) -> dict[str, Array]:
+        count, width = len(terms.parts), terms.parts.shape[-1]
+        least = ROW_BLOCK if operands.get("rotation") is not None else STEP
+        block = max(least, next_power_of_2(width)) if norm else ROW_BLOCK
+        return self.launch(
+            Launch(rows.pass_rows, (count, ceil_div(width, block)), min(16, max(1, block // 256))),
+            live=live,
+            **terms._asdict(),
+            norm_scale=self.value(norm.scale) if norm else None,
+            norm_bias=self._optional(norm.bias) if norm else None,
+            **operands,
+            width=width,
+            padded_width=operands["prepared"].shape[1] if "prepared" in operands else width,
+            PARTS=terms.parts.shape[1] if terms.parts.ndim == 3 else 1,
+            EPS=norm.eps if norm else 0.0,
+            CENTRED=norm is not None and norm.kind == "layer",
+            BLOCK=block,
+        )
+
+    def _ready(self, x: Array | None) -> Array | None:
+        known = self._results.get(id(x))
+        return x if known is None or known.ready is None else known.ready
+
+    def _rows_for(self, matrix: Matrix, count: int) -> ShapeDtypeStruct:
+        element = "bf16" if self._packed(matrix).format.is_quantized else "f32"
+        return result(element, count, padded(matrix.inputs))
+
+    def _weights(self, matrix: Matrix) -> dict[str, Any]:
+        packed = self._packed(matrix)
+        weights = self.launch.calls.load(packed)
+        return {"weights": weights, "steps": packed.steps, "FORMAT": packed.format}
+
+    def _packed(self, matrix: Matrix) -> GpuMatrix:
+        return GpuMatrix(matrix, self.recipe.layout(matrix))
+
+    def _optional(self, weight: Weight | None) -> Array | None:
+        return self.value(weight) if weight else None

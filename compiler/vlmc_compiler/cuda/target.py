@@ -1,0 +1,73 @@
+"""A kind of NVIDIA GPU that modules are built for."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from jax import Array
+
+from vlmc.artifact.manifest import CANDIDATES
+from vlmc_compiler.codegen.calls import Calls, result
+from vlmc_compiler.cuda.binaries import Architecture
+from vlmc_compiler.cuda.kernels.ranking import rank_blocks
+from vlmc_compiler.cuda.launches import Launch, Launcher
+from vlmc_compiler.cuda.lowering import CudaLowering
+from vlmc_compiler.weights.formats import ceil_div
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs.lowering import Lowering
+
+_RANKED_BLOCK = 4096
+
+
+@dataclass(frozen=True)
+class CudaTarget:
+    device: ClassVar[str] = "cuda"
+    weights_file: ClassVar[str] = "weights.cuda.safetensors"
+    features: ClassVar[tuple[str, ...]] = ()
+    iree_flags: ClassVar[tuple[str, ...]] = (
+        "--iree-hal-target-device=cuda",
+        "--iree-cuda-target=sm_80",  # for the few stock operations
+        "--iree-hal-link-executables=false",
+    )
+    fuses_tower: ClassVar[bool] = True
+
+    name: str
+    cards: Architecture
+
+    @property
+    def architecture(self) -> str:
+        return f"sm_{self.cards.capability}"
+
+    def launcher(self, calls: Calls) -> Launcher:
+        return Launcher(self.cards, calls)
+
+    def lowering(self, recipe: QuantRecipe, calls: Calls) -> Lowering:
+        return CudaLowering(recipe, self.launcher(calls))
+
+    def rank(self, calls: Calls, logits: Array, live: Array) -> dict[str, Array]:
+        tokens = None
+        while True:
+            count, width = logits.shape
+            blocks = ceil_div(width, _RANKED_BLOCK)
+            best = self.launcher(calls)(
+                Launch(rank_blocks, (count, blocks), warps=8),
+                live=live,
+                logits=logits,
+                tokens=tokens,
+                best_logits=result("f32", count, blocks * CANDIDATES),
+                best_tokens=result("i32", count, blocks * CANDIDATES),
+                width=width,
+                COUNT=CANDIDATES,
+                BLOCK=_RANKED_BLOCK,
+            )
+            if blocks == 1:
+                return best
+            logits, tokens = best["best_logits"], best["best_tokens"]
+
+
+CUDA_TARGETS = {
+    target.name: target
+    for target in (
+        CudaTarget("cuda-sm90", Architecture(90, 227 << 10, is_portable=False)),
+        CudaTarget("cuda-sm80", Architecture(80, 99 << 10, is_portable=True)),
+    )
+}

@@ -1,0 +1,39 @@
+"""How a product's work is divided among a GPU's programs."""
+
+from typing import NamedTuple
+
+from vlmc_compiler.cuda.formats import TILE
+from vlmc_compiler.cuda.pack import GpuMatrix
+from vlmc_compiler.weights.formats import ceil_div
+
+LEAST_ROWS = 16  # that a tensor core takes
+ROW_BLOCK = 1024  # columns for a program that works on part of a row
+EMBED_STEPS = 16
+_MULTIPROCESSORS = 128  # about what a large card has
+
+
+class Tile(NamedTuple):
+    rows: int
+    lines: int
+    warps: int
+    stages: int
+
+
+def split_count(matrix: GpuMatrix) -> int:
+    """The parts in which a matrix's inputs are summed, so that one row keeps the GPU busy.
+
+    It must not depend on the number of rows, since it decides how each sum is rounded.
+    """
+    tiles = matrix.lines // TILE
+    if tiles >= _MULTIPROCESSORS:
+        return 1
+    return max(1, min(2 * _MULTIPROCESSORS // tiles, matrix.steps // 4, 8))
+
+
+def choose_tile(matrix: GpuMatrix, rows: int, parts: int) -> Tile:
+    if not matrix.format.is_quantized:
+        return Tile(LEAST_ROWS, TILE, 4, 2)
+    if rows <= 32:
+        return Tile(LEAST_ROWS if rows <= LEAST_ROWS else 32, TILE, 4, 5)
+    programs = ceil_div(rows, 128) * parts * matrix.lines // 128
+    return Tile(128, 128, 8, 3) if programs >= _MULTIPROCESSORS else Tile(64, TILE, 4, 4)

@@ -1,0 +1,168 @@
+"""IREE's CUDA device, whose buffers the host reaches only by copies."""
+
+import ctypes
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from math import prod
+from typing import Any, Self
+
+import numpy as np
+from iree._runtime.libs import _runtime as rt
+from numpy.typing import NDArray
+
+from vlmc.arrays import FeatureRows, Floats, Ints
+from vlmc.artifact.manifest import Tensor
+from vlmc.backend.cuda_memory import Memory
+from vlmc.backend.modules import ELEMENTS, Handle, LoadedModules, flags_lock
+
+_DLPACK_CUDA = 2
+_capsule_content = ctypes.PYFUNCTYPE(
+    ctypes.POINTER(ctypes.c_uint64), ctypes.py_object, ctypes.c_char_p
+)(("PyCapsule_GetPointer", ctypes.pythonapi))
+
+
+@dataclass(eq=False)
+class CudaBuffer:
+    view: Handle
+    address: int
+    shape: tuple[int, ...]
+    dtype: np.dtype[Any]
+    written: bytes | None = None  # what an input's first rows hold, if they are few
+
+    @property
+    def row_bytes(self) -> int:
+        return prod(self.shape[1:]) * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class CudaRows:
+    """`FeatureRows` on the device."""
+
+    memory: Memory
+    owner: object
+    address: int
+    shape: tuple[int, int]
+
+    @property
+    def nbytes(self) -> int:
+        return 4 * prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: slice) -> Self:
+        kept, width = range(len(self))[rows], self.shape[1]
+        return replace(
+            self, address=self.address + 4 * width * kept.start, shape=(len(kept), width)
+        )
+
+    def __array__(self, dtype: object = None, copy: object = None) -> Floats:
+        return self.memory.read(self.address, self.shape, np.float32)
+
+
+class _Allocation:
+    """Outside IREE's allocator, which would keep a block of every size that it has seen."""
+
+    def __init__(self, memory: Memory, size: int) -> None:
+        self.address = memory.take(size)
+        weakref.finalize(self, memory.release, self.address)
+
+
+class CudaDevice(LoadedModules):
+    """A `Device`. Image features count against the host's memory budget, wherever they lie."""
+
+    def __init__(self, modules: Iterable[bytes], weights: memoryview, memory: Memory) -> None:
+        with flags_lock:
+            # The driver's own pools give their memory back after every call, which is slow.
+            rt.parse_flags("--cuda_async_allocations=false")
+            driver = rt.create_hal_driver("cuda")
+        card = driver.query_available_devices()[memory.card]
+        self._memory = memory
+        super().__init__(driver.create_device(card, allocators=["caching"]), modules, weights)
+
+    def allocate(self, tensor: Tensor) -> CudaBuffer:
+        return self._allocate(tensor, tensor.shape, tensor.shape)
+
+    def allocate_pool(self, tensor: Tensor, count: int) -> CudaBuffer:
+        return self._allocate(tensor, (count, *tensor.shape), (1, *tensor.shape))
+
+    def write(self, buffer: CudaBuffer, values: NDArray[Any], start: int = 0) -> None:
+        values = np.ascontiguousarray(values, buffer.dtype)
+        assert values.shape[1:] == buffer.shape[1:] and start + len(values) <= buffer.shape[0]
+        # Most of a step's integers are the last step's. No kernel writes to an input.
+        content = values.tobytes() if buffer.dtype == np.int32 and not start else None
+        if content is None or content != buffer.written:
+            self._memory.write(buffer.address + start * buffer.row_bytes, values)
+        buffer.written = content
+
+    def read(self, buffer: CudaBuffer, start: int = 0, stop: int | None = None) -> NDArray[Any]:
+        shape = (len(range(buffer.shape[0])[start:stop]), *buffer.shape[1:])
+        return self._memory.read(buffer.address + start * buffer.row_bytes, shape, buffer.dtype)
+
+    def copy(self, pool: CudaBuffer, source: int, target: int) -> None:
+        size = pool.row_bytes
+        self._memory.copy(pool.address + target * size, pool.address + source * size, size)
+
+    def clear(self, buffer: CudaBuffer, stop: int) -> None:
+        self._memory.clear(buffer.address, stop * buffer.row_bytes)
+
+    def rows(self, buffer: CudaBuffer, stop: int) -> CudaRows:
+        return CudaRows(self._memory, buffer, buffer.address, (stop, buffer.shape[-1]))
+
+    def place(self, buffer: CudaBuffer, rows: FeatureRows, start: int) -> None:
+        assert start + len(rows) <= buffer.shape[0] and rows.shape[1] <= buffer.shape[1]
+        self._copy_rows(buffer.address + start * buffer.row_bytes, buffer.row_bytes, rows)
+
+    def gather(self, tiles: Sequence[Sequence[FeatureRows]], order: Ints) -> CudaRows:
+        width = sum(part.shape[1] for part in tiles[0])
+        target = _Allocation(self._memory, 4 * width * len(order))
+        firsts = np.cumsum([0, *(len(tile[0]) for tile in tiles)])
+        owners = np.searchsorted(firsts, order, "right") - 1
+        breaks = np.flatnonzero((np.diff(order) != 1) | (np.diff(owners) != 0)) + 1
+        for start, stop in pairwise([0, *breaks.tolist(), len(order)]):
+            first, address = (
+                order[start] - firsts[owners[start]],
+                target.address + 4 * width * start,
+            )
+            for part in tiles[owners[start]]:
+                self._copy_rows(address, 4 * width, part[first : first + stop - start])
+                address += 4 * part.shape[1]
+        return CudaRows(self._memory, target, target.address, (len(order), width))
+
+    def bind(
+        self, function: str, inputs: Sequence[CudaBuffer], outputs: Sequence[Tensor]
+    ) -> Callable[[], list[CudaBuffer]]:
+        invoke = self._bind_views(function, [buffer.view for buffer in inputs], len(outputs))
+
+        def call() -> list[CudaBuffer]:
+            self._memory.wait()
+            results = zip(invoke(), outputs, strict=True)
+            return [self._buffer(view, output.shape, output.dtype) for view, output in results]
+
+        return call
+
+    def _copy_rows(self, target: int, pitch: int, rows: FeatureRows) -> None:
+        source = (
+            rows.address if isinstance(rows, CudaRows) else np.ascontiguousarray(rows, np.float32)
+        )
+        self._memory.copy_rows(target, pitch, source, 4 * rows.shape[1], len(rows))
+
+    def _allocate(
+        self, tensor: Tensor, shape: tuple[int, ...], declared: tuple[int, ...]
+    ) -> CudaBuffer:
+        size = prod(shape) * np.dtype(tensor.dtype).itemsize
+        self._memory.wait()
+        memory = self._device.allocator.allocate_buffer(
+            rt.MemoryType.DEVICE_LOCAL, rt.BufferUsage.DEFAULT, size
+        )
+        view = Handle(rt.HalBufferView(memory, declared, ELEMENTS[tensor.dtype]), self)
+        buffer = self._buffer(view, shape, tensor.dtype)
+        self._memory.clear(buffer.address, size)
+        return buffer
+
+    def _buffer(self, view: Handle, shape: tuple[int, ...], dtype: str) -> CudaBuffer:
+        # IREE tells a buffer's address only through DLPack, whose tensor starts with it.
+        capsule = self._device.create_dlpack_capsule(view.native, _DLPACK_CUDA, self._memory.card)
+        return CudaBuffer(view, _capsule_content(capsule, b"dltensor")[0], shape, np.dtype(dtype))

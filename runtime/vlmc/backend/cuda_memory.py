@@ -1,0 +1,90 @@
+"""A GPU's memory, through NVIDIA's driver. Copies are queued, and a read waits for them."""
+
+import ctypes
+from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from vlmc.artifact.gpu import call
+
+_HOST, _DEVICE = 1, 2  # kinds of memory
+
+
+class _Place(ctypes.Structure):
+    """One side of the driver's CUDA_MEMCPY2D."""
+
+    _fields_ = (
+        ("x", c_size_t),
+        ("y", c_size_t),
+        ("kind", c_int),
+        ("host", c_void_p),
+        ("device", c_uint64),
+        ("array", c_void_p),
+        ("pitch", c_size_t),
+    )
+
+
+class _RowCopy(ctypes.Structure):
+    _fields_ = (("source", _Place), ("target", _Place), ("bytes", c_size_t), ("rows", c_size_t))
+
+
+class Memory:
+    """Any thread may call it. IREE works in the same context, on a stream of its own."""
+
+    def __init__(self, card: int) -> None:
+        self.card, self._context = card, c_void_p()
+        call("cuDevicePrimaryCtxRetain", byref(self._context), card)
+
+    def __del__(self) -> None:
+        if self._context:
+            call("cuDevicePrimaryCtxRelease_v2", self.card)
+
+    def free_bytes(self) -> int:
+        free, total = c_size_t(), c_size_t()
+        self._call("cuMemGetInfo_v2", byref(free), byref(total))
+        return free.value
+
+    def take(self, size: int) -> int:
+        address = c_uint64()
+        self._call("cuMemAlloc_v2", byref(address), c_size_t(size))
+        return address.value
+
+    def release(self, address: int) -> None:
+        self._call("cuMemFree_v2", c_uint64(address))
+
+    def clear(self, address: int, size: int) -> None:
+        self._call("cuMemsetD8Async", c_uint64(address), 0, c_size_t(size), None)
+
+    def write(self, address: int, values: NDArray[Any]) -> None:
+        """`values` is contiguous. The driver has copied it when this returns."""
+        source, size = c_void_p(values.ctypes.data), c_size_t(values.nbytes)
+        self._call("cuMemcpyHtoDAsync_v2", c_uint64(address), source, size, None)
+
+    def read(self, address: int, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
+        values = np.empty(shape, dtype)
+        target, size = c_void_p(values.ctypes.data), c_size_t(values.nbytes)
+        self._call("cuMemcpyDtoH_v2", target, c_uint64(address), size)
+        return values
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        self._call("cuMemcpyDtoDAsync_v2", c_uint64(target), c_uint64(source), c_size_t(size), None)
+
+    def copy_rows(
+        self, target: int, pitch: int, source: int | NDArray[Any], row_bytes: int, rows: int
+    ) -> None:
+        """From rows that lie together, on the device or the host, to rows `pitch` bytes apart."""
+        if isinstance(source, int):
+            origin = _Place(kind=_DEVICE, device=source, pitch=row_bytes)
+        else:
+            origin = _Place(kind=_HOST, host=source.ctypes.data, pitch=row_bytes)
+        copy = _RowCopy(origin, _Place(kind=_DEVICE, device=target, pitch=pitch), row_bytes, rows)
+        self._call("cuMemcpy2DAsync_v2", byref(copy), None)
+
+    def wait(self) -> None:
+        self._call("cuStreamSynchronize", None)
+
+    def _call(self, function: str, *arguments: object) -> None:
+        call("cuCtxSetCurrent", self._context)
+        call(function, *arguments)

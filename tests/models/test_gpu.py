@@ -1,0 +1,136 @@
+"""Every family on a real GPU, on random weights in its published layout."""
+
+import json
+import threading
+from unittest import mock
+
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import vlmc
+from support import commands
+from support.gpu import needing
+from support.kernels import dequantized
+from support.pictures import picture, user
+from support.specs import SPECS
+from vlmc.artifact.reader import Artifact
+from vlmc.backend.cuda_memory import Memory
+from vlmc.engine.engine import Engine
+from vlmc.prompt.messages import read_messages
+from vlmc.prompt.prepared import text_prompt
+from vlmc_compiler.checkpoint.opening import open_checkpoint
+from vlmc_compiler.weights.formats import INT8_PLAIN, Int8Format
+from vlmc_compiler.weights.recipe import QuantRecipe
+from vlmc_graphs import ops
+from vlmc_graphs.batch import Rows
+from vlmc_graphs.decoder import Wanted
+from vlmc_graphs.weights import Matrix
+from vlmc_verify import probe
+from vlmc_verify.report import Report
+from vlmc_verify.verify import compare
+
+SM90 = needing("cuda-sm90")
+FAMILIES = pytest.mark.parametrize("name", [pytest.param(name, marks=SM90) for name in SPECS])
+HYBRID = pytest.mark.parametrize("name", [pytest.param("qwen3_5_mtp", marks=SM90)])
+QUESTION = [user(picture(300, 170), "What is this?")]
+
+
+def on_gpu(zoo, name, quant="q8", target="cuda-sm90"):
+    return Engine(Artifact(zoo.gpu_artifact(name, quant, target)), device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("name", "quant", "target"),
+    [
+        *(pytest.param(name, "q8", "cuda-sm90", marks=SM90) for name in SPECS),
+        pytest.param("qwen3_5_mtp", "q8", "cuda-sm80", marks=needing("cuda-sm80")),
+        pytest.param("qwen3_5_mtp", "f32", "cuda-sm90", marks=SM90),
+    ],
+)
+def test_passes_verify_and_repeats_itself(zoo, name, quant, target):
+    engine, reference = on_gpu(zoo, name, quant, target), zoo.reference(name)
+    conversations = {
+        "text": [user("Describe the Moon in 12 words.")],
+        "one image": QUESTION,
+        "two images": [user(picture(90, 200, 1), "and", picture(64, 64, 2), "Compare them.")],
+    }
+    report = Report({case: compare(engine, reference, m) for case, m in conversations.items()})
+    assert report.first_difference is None, report.as_table()
+    prompt = engine.prompts.from_chat(read_messages(QUESTION))
+    engines = (engine, on_gpu(zoo, name, quant, target))
+    first, second = (probe.greedy(own, prompt, 48).token_ids for own in engines)
+    assert first == second
+
+
+def meant_logits(decoder, tokens, recipe):
+    """By plain JAX, on the weights as the recipe rounds them."""
+
+    def stored(weight):
+        format = recipe.layout(weight).format if isinstance(weight, Matrix) else None
+        format = INT8_PLAIN if isinstance(format, Int8Format) else format
+        values = np.float32(weight.load())
+        return jnp.asarray(dequantized(values, format) if format else values)
+
+    index, count = jnp.arange(len(tokens)), jnp.array([len(tokens)])
+    rows = Rows(count, 0 * index, index, jnp.stack([index] * 3, 1), jnp.int32([[0]]), 0 * index)
+    states = [tuple(jnp.zeros((1, *s)) for s in own.shapes.values()) for own in decoder.states()]
+    with mock.patch.object(ops, "value", stored):
+        return np.asarray(
+            decoder.from_tokens(jnp.array(tokens), rows, Wanted(count, index), states)[0]
+        )
+
+
+@FAMILIES
+def test_q4_computes_what_its_levels_mean(zoo, name):
+    engine, tokens = on_gpu(zoo, name, "q4"), [*range(20, 60)]
+    decoder = open_checkpoint(str(zoo.checkpoint(name))).graphs.decoder
+    expected = meant_logits(decoder, tokens, QuantRecipe("q4", len(decoder.layers)))
+    actual = probe.forced_logits(engine, text_prompt(tokens[:1]), tokens[1:])
+    errors = (actual - expected).std(1) / expected.std(1)
+    assert np.median(errors) < 0.03  # not the mean, since a rounding can pick another expert
+
+
+@HYBRID
+def test_drafts_batches_and_the_first_pass_change_no_answer(zoo, name):
+    artifact, answers = zoo.gpu_artifact(name), {}
+    settings = [
+        {},
+        {"temperature": 1.0, "top_k": 20, "seed": 1, "repetition_penalty": 1.1},
+        {"temperature": 1.0, "top_p": 0.9, "seed": 2},
+    ] * 3
+    with vlmc.load(artifact, speculate=False) as plain:
+        executor = plain._engine.executor
+        executor.ranked_step = executor.step
+        expected = [plain.generate(QUESTION, max_tokens=40, **own).token_ids for own in settings]
+    with vlmc.load(artifact, device="cuda:0") as model:
+        alone = [model.generate(QUESTION, max_tokens=40, **own) for own in settings]
+
+        def ask(number):
+            answers[number] = model.generate(QUESTION, max_tokens=40, **settings[number]).token_ids
+
+        threads = [threading.Thread(target=ask, args=[n]) for n in range(len(settings))]
+        for thread in threads:
+            thread.start()
+        for thread in threads:
+            thread.join()
+    assert sum(answer.speculation.mtp_drafted for answer in alone) > 0
+    assert [answer.token_ids for answer in alone] == expected
+    assert [answers[number] for number in range(len(settings))] == expected
+
+
+@HYBRID
+def test_commands_run_on_the_gpu(zoo, name):
+    artifact = zoo.gpu_artifact(name)
+    flags = ("--prompt", "Hi", "--max-tokens", 9, "--json")
+    answer = json.loads(commands.vlmc("run", artifact, "--device", "cuda", *flags).stdout)
+    assert answer["token_ids"] == vlmc.load(artifact).generate("Hi", max_tokens=9).token_ids
+    assert json.loads(commands.vlmc("bench", artifact, "--json").stdout)["target"] == "cuda-sm90"
+    assert "lacks cuda:99" in commands.refusal("run", artifact, "--device", "cuda:99", *flags)
+
+
+@HYBRID
+def test_too_little_memory_is_one_line(zoo, name, monkeypatch):
+    monkeypatch.setattr(Memory, "free_bytes", lambda _: 5 * 10**8)
+    with pytest.raises(vlmc.VlmcError, match=r"has 0\.5 GB free, and this model needs"):
+        on_gpu(zoo, name)
