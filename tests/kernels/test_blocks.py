@@ -135,7 +135,7 @@ def test_tables_and_halves_are_read_as_they_are_stored():
 
 @EVERY_GPU
 def test_a_gpu_reads_every_format_and_mix(target):
-    """It scales levels in bf16. A lookup widens only the factors, which it also keeps as bf16."""
+    """It scales levels in f16."""
     random = Random()
     matrices = {format.name: stored(random, format, 70, 192) for format in FORMATS}
     for name, numbers in {"mixed": (2, 3), "widest": (1, 5)}.items():
@@ -150,4 +150,4 @@ def test_a_gpu_reads_every_format_and_mix(target):
     compiled = build(cases, target, recipe=BYTES)
     for name in cases:
         products = 2 if name in ("mixed", "widest") else 1
-        assert_rows_close(compiled.run(name), compiled.meaning(name), products * 8e-3)
+        assert_rows_close(compiled.run(name), compiled.meaning(name), products * 1.5e-3)

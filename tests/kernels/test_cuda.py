@@ -1,6 +1,6 @@
 """The GPU's kernels against their JAX meanings.
 
-With quantised weights, activations and weights are rounded to bf16, each by up to 2^-9.
+With quantised weights, activations and weights are rounded to f16, each by up to 2^-11.
 """
 
 import numpy as np
@@ -24,8 +24,8 @@ from vlmc.artifact.manifest import CANDIDATES
 from vlmc_graphs import ops
 from vlmc_graphs.batch import PAGE_ROWS, Heads
 
-BF16 = 8e-3
-PRECISIONS = pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-5), (8, BF16), (4, BF16)])
+HALVES = 1.5e-3
+PRECISIONS = pytest.mark.parametrize(("bits", "tolerance"), [(32, 1e-5), (8, HALVES), (4, HALVES)])
 
 
 def chain_case(random, rows):
@@ -63,7 +63,7 @@ def test_a_row_gives_the_same_bits_in_every_bucket_at_real_sizes(target, bits):
     cases = {f"rows{rows}": (function, (x[:rows], live(rows))) for rows in (4, 32, 256)}
     compiled = build(cases, target, bits)
     whole = compiled.run("rows256")
-    assert_rows_close(whole, compiled.meaning("rows256"), BF16)
+    assert_rows_close(whole, compiled.meaning("rows256"), HALVES)
     for rows in (4, 32):
         assert np.array_equal(compiled.run(f"rows{rows}"), whole[:rows])
 
@@ -133,7 +133,7 @@ def test_keys_are_stored_in_a_ring_and_read_apart(target):
 
 
 @EVERY_GPU
-@pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-5), (8, BF16)])
+@pytest.mark.parametrize(("bits", "tolerance"), [(32, 2e-5), (8, HALVES)])
 def test_segment_attention(target, bits, tolerance):
     random = Random()
     cases = {

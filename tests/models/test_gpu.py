@@ -88,7 +88,7 @@ def test_q4_computes_what_its_levels_mean(zoo, name):
     expected = meant_logits(decoder, tokens, QuantRecipe("q4", len(decoder.layers)))
     actual = probe.forced_logits(engine, text_prompt(tokens[:1]), tokens[1:])
     errors = (actual - expected).std(1) / expected.std(1)
-    assert np.median(errors) < 0.03  # not the mean, since a rounding can pick another expert
+    assert np.median(errors) < 0.01  # not the mean, since a rounding can pick another expert
 
 
 @HYBRID

@@ -58,7 +58,7 @@ class EmulatedDevice:
         return self.pools[-1]
 
     def write(self, buffer, values, start=0):
-        buffer[start : start + len(values)] = values
+        buffer[start:][tuple(map(slice, values.shape))] = values
 
     def read(self, buffer, start=0, stop=None):
         return buffer[start:stop].copy()

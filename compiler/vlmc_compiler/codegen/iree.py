@@ -13,6 +13,7 @@ from iree.compiler.tools.binaries import find_tool
 from vlmc.artifact.atomic import replacing
 from vlmc.errors import VlmcError
 from vlmc_compiler.codegen.backend import Backend
+from vlmc_compiler.codegen.replay import keeping_commands
 
 _FLAGS = (
     "--verify=false",  # `link` has verified the input, and doing so after each pass is slow
@@ -65,21 +66,23 @@ def compile_module(source: str, backend: Backend, output: Path, in_place: bool =
     """
     with tempfile.TemporaryDirectory() as folder:
         statistics = Path(folder, "statistics.json")
-        command = [
-            find_tool("iree-compile"),
-            "-",
-            *_FLAGS,
-            *backend.iree_flags,
-            f"--iree-scheduling-dump-statistics-file={statistics}",
-            f"-o={output}",
-        ]
-        result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
-        if result.returncode:
-            cause = next((line for line in result.stderr.splitlines() if "error" in line), None)
-            raise VlmcError(
-                f"IREE could not compile {output.name}; --emit-mlir saves its input: "
-                f"{cause or f'exit status {result.returncode}':.400}"
-            )
+        flags = [*backend.iree_flags, f"--iree-scheduling-dump-statistics-file={statistics}"]
+        if in_place and backend.device == "cuda":
+            source = keeping_commands(_run(source, output, *flags, "--compile-to=hal"))
+            flags = [*backend.iree_flags, "--compile-from=hal"]
+        _run(source, output, *flags, f"-o={output}")
         copies = json.loads(statistics.read_text())["stream-aggregate"]["execution"]["copy-count"]
     if in_place and copies:
         raise VlmcError(f"IREE would copy tensors in {output.name}, which must work in place")
+
+
+def _run(source: str, output: Path, *flags: str) -> str:
+    command = [find_tool("iree-compile"), "-", *_FLAGS, *flags]
+    result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
+    if result.returncode:
+        cause = next((line for line in result.stderr.splitlines() if "error" in line), None)
+        raise VlmcError(
+            f"IREE could not compile {output.name}; --emit-mlir saves its input: "
+            f"{cause or f'exit status {result.returncode}':.400}"
+        )
+    return result.stdout

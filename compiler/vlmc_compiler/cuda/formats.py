@@ -10,6 +10,10 @@ from vlmc_compiler.weights.layout import MatrixLayout
 GROUP, TILE = formats.GROUP, formats.TILE
 STEP = 2 * GROUP  # inputs that a product takes at a time
 
+# A quantised matrix takes its inputs as f16, divided by this. They then reach 4 million, and
+# beyond that the logits are not finite, which the engine reports.
+ROW_UNIT = 64.0
+
 
 @dataclass(frozen=True)
 class PanelFormat:
@@ -17,8 +21,9 @@ class PanelFormat:
 
     A line is an output's weights. In a gated matrix, a gate's line and its partner's alternate.
     A step has [half][line][GROUP] elements. At 4 bits the halves share bytes, the first in the
-    low bits. Levels are signed, and [block][line] words of scales follow them, and likewise any
-    minimums. Such a word holds the two halves' bf16 values.
+    low bits. A level is stored with half of its range added, and that of input 16a + 8b + 2c + d
+    lies in byte 16c + 4a + 2d + b. [block][line] words of scales follow the levels, and likewise
+    any minimums. Such a word holds the two halves' f16 values.
     """
 
     element: Literal["f32", "f16", "bf16", "int8", "int4"]

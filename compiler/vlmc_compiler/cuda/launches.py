@@ -10,7 +10,7 @@ from jax import Array, ShapeDtypeStruct
 from vlmc_compiler.codegen.calls import Calls
 from vlmc_compiler.cuda.binaries import SPARE_INTEGERS, Architecture, Binary
 
-_POINTERS = {"float32": "*fp32", "float16": "*fp16", "bfloat16": "*bf16", "int32": "*i32"}
+_POINTERS = {"float32": "*fp32", "float16": "*fp16", "int32": "*i32"}
 
 
 class InPlace(NamedTuple):

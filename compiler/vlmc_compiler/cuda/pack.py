@@ -4,7 +4,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from math import prod
 
-import ml_dtypes
 import numpy as np
 
 from vlmc_compiler.cuda.formats import (
@@ -16,7 +15,7 @@ from vlmc_compiler.cuda.formats import (
     panel_format,
     source_format,
 )
-from vlmc_compiler.weights.blocks import Blocks
+from vlmc_compiler.weights.blocks import Blocks, as_f16
 from vlmc_compiler.weights.formats import INT8_PLAIN, Int8Format
 from vlmc_compiler.weights.layout import MatrixLayout
 from vlmc_compiler.weights.low_bits import round_rows
@@ -26,6 +25,8 @@ from vlmc_graphs.weights import Matrix, Values
 
 _CHUNK_ELEMENTS = 1 << 18
 _LOW_BIT_LINES = 2048  # that rounding goes input by input, so it needs many lines at once
+
+_BYTE_INPUTS = np.arange(GROUP).reshape(4, 2, 4, 2).transpose(2, 0, 3, 1).ravel()
 
 
 @dataclass(frozen=True)
@@ -67,8 +68,7 @@ class GpuMatrix(Parameter):
                 yield _in_steps(values.astype(FLOATS[format.element]))
         elif isinstance(self.layout.format, Int8Format):
             for values in self._lines():
-                levels, scales = quantize(values.reshape(len(values), -1, GROUP), INT8_PLAIN)
-                yield _packed(format, levels.astype(np.int8), [scales])
+                yield _packed(format, *_rounded_to_bytes(values))
         else:
             for blocks in self._rounded_blocks() if format.rotated else self._kept_blocks():
                 levels, factors = _centred(blocks)
@@ -129,8 +129,17 @@ def _put(blocks: Blocks, lines: Values | slice, given: Blocks) -> None:
         blocks.minimums[lines, :filled] = given.minimums
 
 
+def _rounded_to_bytes(lines: Values) -> tuple[Values, list[Values]]:
+    groups = lines.reshape(len(lines), -1, GROUP)
+    levels, scales = quantize(groups, INT8_PLAIN)
+    stored = as_f16(scales)
+    if (inexact := stored != scales).any():  # too small for f16 to hold them
+        levels[inexact] = np.rint(groups[inexact] / stored[inexact][:, None]).clip(-128, 127)
+    return levels.astype(np.int8), [stored]
+
+
 def _centred(blocks: Blocks) -> tuple[Values, list[Values]]:
-    """Signed levels and their factors. Small levels lose least when they are scaled in bf16."""
+    """Signed levels and their factors. Small levels lose least when they are scaled in f16."""
     multiples = blocks.multiples()
     if blocks.minimums is None:
         return multiples.astype(np.int8), [blocks.scales]
@@ -146,11 +155,12 @@ def _in_steps(lines: Values) -> Values:
 
 
 def _packed(format: PanelFormat, levels: Values, factors: list[Values]) -> Values:
-    levels = _in_steps(levels)
+    stored = levels.view(np.uint8) + np.uint8(1 << format.bits - 1)
+    levels = _in_steps(stored.reshape(len(levels), -1, GROUP)[..., _BYTE_INPUTS])
     if format.bits == 4:
-        levels = levels[:, :, 0] & 15 | levels[:, :, 1] << 4
+        levels = levels[:, :, 0] | levels[:, :, 1] << 4
     tiles, steps = levels.shape[:2]
-    halves = np.stack(factors).astype(ml_dtypes.bfloat16)
+    halves = np.stack(factors).astype(np.float16)
     halves = halves.reshape(len(factors), tiles, TILE, steps, 2, format.blocks)
     words = np.ascontiguousarray(halves.transpose(1, 3, 0, 5, 2, 4))
     parts = [part.reshape(tiles, steps, -1).view(np.int32) for part in (levels, words)]

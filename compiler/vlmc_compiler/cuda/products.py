@@ -8,7 +8,7 @@ from jax import Array, ShapeDtypeStruct
 from triton import next_power_of_2
 
 from vlmc_compiler.codegen.calls import result
-from vlmc_compiler.cuda.formats import STEP, TILE, padded
+from vlmc_compiler.cuda.formats import ROW_UNIT, STEP, TILE, padded
 from vlmc_compiler.cuda.kernels import embed, experts, matmul, rows
 from vlmc_compiler.cuda.launches import Launch, Launcher
 from vlmc_compiler.cuda.pack import GpuMatrix
@@ -169,11 +169,13 @@ class Products:
 
     def mixed_rows(self, count: int, width: int) -> ShapeDtypeStruct:
         """A mixer's result, in the type that the product after it most likely takes."""
-        return result("bf16" if self.recipe.is_quantized else "f32", count, width)
+        return result("f16" if self.recipe.is_quantized else "f32", count, width)
 
     def widened(self, narrow: Array) -> Array:
         """As the f32 that an op returns."""
-        wide = narrow.astype(jnp.float32)
+        if narrow.dtype == jnp.float32:
+            return narrow
+        wide = narrow.astype(jnp.float32) * ROW_UNIT
         self._results[id(wide)] = _Result(wide, ready=narrow)
         return wide
 
@@ -277,7 +279,7 @@ class Products:
         return x if known is None or known.ready is None else known.ready
 
     def _rows_for(self, matrix: Matrix, count: int) -> ShapeDtypeStruct:
-        element = "bf16" if self._packed(matrix).format.is_quantized else "f32"
+        element = "f16" if self._packed(matrix).format.is_quantized else "f32"
         return result(element, count, padded(matrix.inputs))
 
     def _weights(self, matrix: Matrix) -> dict[str, Any]:

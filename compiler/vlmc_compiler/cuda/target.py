@@ -4,18 +4,19 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from jax import Array
+from triton import next_power_of_2
 
 from vlmc.artifact.manifest import CANDIDATES
 from vlmc_compiler.codegen.calls import Calls, result
 from vlmc_compiler.cuda.binaries import Architecture
-from vlmc_compiler.cuda.kernels.ranking import rank_blocks
+from vlmc_compiler.cuda.kernels.ranking import rank_tokens, span_peaks
 from vlmc_compiler.cuda.launches import Launch, Launcher
 from vlmc_compiler.cuda.lowering import CudaLowering
 from vlmc_compiler.weights.formats import ceil_div
 from vlmc_compiler.weights.recipe import QuantRecipe
 from vlmc_graphs.lowering import Lowering
 
-_RANKED_BLOCK = 4096
+_SPAN = 64
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class CudaTarget:
         "--iree-hal-target-device=cuda",
         "--iree-cuda-target=sm_80",  # for the few stock operations
         "--iree-hal-link-executables=false",
+        "--iree-hal-indirect-command-buffers=false",  # see `codegen.replay`
     )
     fuses_tower: ClassVar[bool] = True
 
@@ -44,24 +46,23 @@ class CudaTarget:
         return CudaLowering(recipe, self.launcher(calls))
 
     def rank(self, calls: Calls, logits: Array, live: Array) -> dict[str, Array]:
-        tokens = None
-        while True:
-            count, width = logits.shape
-            blocks = ceil_div(width, _RANKED_BLOCK)
-            best = self.launcher(calls)(
-                Launch(rank_blocks, (count, blocks), warps=8),
-                live=live,
-                logits=logits,
-                tokens=tokens,
-                best_logits=result("f32", count, blocks * CANDIDATES),
-                best_tokens=result("i32", count, blocks * CANDIDATES),
-                width=width,
-                COUNT=CANDIDATES,
-                BLOCK=_RANKED_BLOCK,
-            )
-            if blocks == 1:
-                return best
-            logits, tokens = best["best_logits"], best["best_tokens"]
+        (count, width), launch = logits.shape, self.launcher(calls)
+        spans = max(CANDIDATES, next_power_of_2(ceil_div(width, _SPAN)))
+        shared = {"live": live, "logits": logits, "width": width, "SPAN": _SPAN}
+        peaks = launch(
+            Launch(span_peaks, (count, spans // CANDIDATES)),
+            **shared,
+            peaks=result("f32", count, spans),
+            SPANS=CANDIDATES,
+        )
+        return launch(
+            Launch(rank_tokens, (count,), warps=16),
+            **shared,
+            **peaks,
+            best_logits=result("f32", count, CANDIDATES),
+            best_tokens=result("i32", count, CANDIDATES),
+            SPANS=spans,
+        )
 
 
 CUDA_TARGETS = {

@@ -34,6 +34,6 @@ def choose_tile(matrix: GpuMatrix, rows: int, parts: int) -> Tile:
     if not matrix.format.is_quantized:
         return Tile(LEAST_ROWS, TILE, 4, 2)
     if rows <= 32:
-        return Tile(LEAST_ROWS if rows <= LEAST_ROWS else 32, TILE, 4, 5)
+        return Tile(LEAST_ROWS if rows <= LEAST_ROWS else 32, TILE, 4, 4)
     programs = ceil_div(rows, 128) * parts * matrix.lines // 128
-    return Tile(128, 128, 8, 3) if programs >= _MULTIPROCESSORS else Tile(64, TILE, 4, 4)
+    return Tile(128, 128, 4, 3) if programs >= _MULTIPROCESSORS else Tile(64, TILE, 4, 3)

@@ -14,6 +14,7 @@ TOKENIZER_FILE = "tokenizer.json"
 TEMPLATE_FILE = "chat_template.jinja"
 WEIGHTS_SCOPE = "model"
 WORKER_STACK_BYTES = 2 << 20
+LAST_COMMANDS = "last_commands"  # a function of a GPU's language module
 CANDIDATES = 64  # the best tokens of a row that a GPU's step gives beside its logits
 
 # A bare name, so that no manifest can point outside its artifact.

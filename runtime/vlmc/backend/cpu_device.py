@@ -49,7 +49,8 @@ class CpuDevice(LoadedModules):
 
     def write(self, buffer: CpuBuffer, values: NDArray[Any], start: int = 0) -> None:
         assert buffer.array is not None
-        buffer.array[start : start + len(values)] = values
+        rows = buffer.array[start : start + len(values)]
+        (rows[:, : values.shape[1]] if values.ndim == 2 else rows)[...] = values
 
     def read(self, buffer: CpuBuffer, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         array, native = buffer.array, buffer.view.native

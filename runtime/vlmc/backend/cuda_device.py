@@ -4,6 +4,7 @@ import ctypes
 import weakref
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise
 from math import prod
 from typing import Any, Self
@@ -13,7 +14,7 @@ from iree._runtime.libs import _runtime as rt
 from numpy.typing import NDArray
 
 from vlmc.arrays import FeatureRows, Floats, Ints
-from vlmc.artifact.manifest import Tensor
+from vlmc.artifact.manifest import LAST_COMMANDS, Tensor
 from vlmc.backend.cuda_memory import Memory
 from vlmc.backend.modules import ELEMENTS, Handle, LoadedModules, flags_lock
 
@@ -29,9 +30,9 @@ class CudaBuffer:
     address: int
     shape: tuple[int, ...]
     dtype: np.dtype[Any]
-    written: bytes | None = None  # what an input's first rows hold, if they are few
+    written: object = None  # the integers that were last written to it
 
-    @property
+    @cached_property
     def row_bytes(self) -> int:
         return prod(self.shape[1:]) * self.dtype.itemsize
 
@@ -76,11 +77,12 @@ class CudaDevice(LoadedModules):
     def __init__(self, modules: Iterable[bytes], weights: memoryview, memory: Memory) -> None:
         with flags_lock:
             # The driver's own pools give their memory back after every call, which is slow.
-            rt.parse_flags("--cuda_async_allocations=false")
+            rt.parse_flags("--cuda_async_allocations=false", "--cuda_use_streams=false")
             driver = rt.create_hal_driver("cuda")
         card = driver.query_available_devices()[memory.card]
         self._memory = memory
         super().__init__(driver.create_device(card, allocators=["caching"]), modules, weights)
+        self._finished, self._calls = Handle(self._device.create_semaphore(0), self._device), 0
 
     def allocate(self, tensor: Tensor) -> CudaBuffer:
         return self._allocate(tensor, tensor.shape, tensor.shape)
@@ -90,11 +92,18 @@ class CudaDevice(LoadedModules):
 
     def write(self, buffer: CudaBuffer, values: NDArray[Any], start: int = 0) -> None:
         values = np.ascontiguousarray(values, buffer.dtype)
-        assert values.shape[1:] == buffer.shape[1:] and start + len(values) <= buffer.shape[0]
+        if not len(values):
+            return
         # Most of a step's integers are the last step's. No kernel writes to an input.
-        content = values.tobytes() if buffer.dtype == np.int32 and not start else None
-        if content is None or content != buffer.written:
-            self._memory.write(buffer.address + start * buffer.row_bytes, values)
+        content = (start, values.shape, values.tobytes()) if values.dtype == np.int32 else None
+        if content and content == buffer.written:
+            return
+        address, row_bytes = buffer.address + start * buffer.row_bytes, values.nbytes // len(values)
+        assert start + len(values) <= buffer.shape[0] and row_bytes <= buffer.row_bytes
+        if row_bytes == buffer.row_bytes:
+            self._memory.write(address, values)
+        else:
+            self._memory.copy_rows(address, buffer.row_bytes, values, row_bytes, len(values))
         buffer.written = content
 
     def read(self, buffer: CudaBuffer, start: int = 0, stop: int | None = None) -> NDArray[Any]:
@@ -135,13 +144,33 @@ class CudaDevice(LoadedModules):
         self, function: str, inputs: Sequence[CudaBuffer], outputs: Sequence[Tensor]
     ) -> Callable[[], list[CudaBuffer]]:
         invoke = self._bind_views(function, [buffer.view for buffer in inputs], len(outputs))
+        keeper = self._functions.get(f"{function.partition('.')[0]}.{LAST_COMMANDS}")
+        results: list[CudaBuffer] = []
+        commands = None
 
         def call() -> list[CudaBuffer]:
+            nonlocal commands, results
             self._memory.wait()
-            results = zip(invoke(), outputs, strict=True)
-            return [self._buffer(view, output.shape, output.dtype) for view, output in results]
+            if commands:
+                self._repeat(commands)
+                return results
+            views = zip(invoke(), outputs, strict=True)
+            results = [self._buffer(view, output.shape, output.dtype) for view, output in views]
+            commands = self._last_commands(keeper) if keeper else None
+            return results
 
         return call
+
+    def _last_commands(self, keeper: Any) -> Handle:
+        given = rt.VmVariantList(1)
+        self._context.invoke(keeper, rt.VmVariantList(0), given)
+        return Handle(given.get_as_object(0, rt.HalCommandBuffer), self)
+
+    def _repeat(self, commands: Handle) -> None:
+        """On the buffers that they were recorded with, as one CUDA graph."""
+        self._calls += 1
+        self._device.queue_execute([commands.native], [], [(self._finished.native, self._calls)])
+        self._finished.native.wait(self._calls)
 
     def _copy_rows(self, target: int, pitch: int, rows: FeatureRows) -> None:
         source = (

@@ -31,7 +31,7 @@ class Device(Protocol[Buffer]):
         """`count` tensors in a row, which a function sees declared as the first of them."""
 
     def write(self, buffer: Buffer, values: NDArray[Any], start: int = 0) -> None:
-        """Overwrite the rows from `start` on."""
+        """Overwrite the rows from `start` on. A narrower table leaves the last columns alone."""
 
     def read(self, buffer: Buffer, start: int = 0, stop: int | None = None) -> NDArray[Any]:
         """A copy of rows [start, stop)."""
@@ -54,4 +54,7 @@ class Device(Protocol[Buffer]):
     def bind(
         self, function: str, inputs: Sequence[Buffer], outputs: Sequence[Tensor]
     ) -> Callable[[], list[Buffer]]:
-        """A call that can be repeated. It gives the function's first results, as `outputs`."""
+        """A call that can be repeated. It gives the function's first results, as `outputs`.
+
+        The next call may overwrite them.
+        """

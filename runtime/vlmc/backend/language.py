@@ -119,7 +119,7 @@ class LanguageExecutor:
 
     def guess(self, row: SequenceInput, hidden: Floats, tiles: Ints) -> tuple[Floats, Floats]:
         """The draft head's logits for these tiles of tokens, and its own output."""
-        layout = self._layout_inputs([row], self._draft.shapes["pages"][1])
+        layout = self._layout_inputs([row])
         chosen = {"hidden": hidden, "tiles": tiles, "tiles_live": np.array([len(tiles)])}
         inputs = {**self._token_inputs(row.tokens), **layout, **chosen}
         logits, output = self._draft(inputs)
@@ -133,7 +133,7 @@ class LanguageExecutor:
             self._place_embeddings(entry, tokens, batch)
         else:
             entry = self._entries[bucket.tokens.function]
-        layout = self._layout_inputs(batch, entry.shapes["pages"][1])
+        layout = self._layout_inputs(batch)
         return entry({**self._token_inputs(tokens), **layout})
 
     def _read_row(self, buffer: Any, row: int) -> Floats:
@@ -160,13 +160,13 @@ class LanguageExecutor:
                 self.device.place(rows, embeddings, first + offset)
             first += len(sequence.tokens)
 
-    def _layout_inputs(self, batch: Sequence[SequenceInput], table_width: int) -> Inputs:
+    def _layout_inputs(self, batch: Sequence[SequenceInput]) -> Inputs:
         """Each row's sequence and place, each sequence's state, and the rows that want logits."""
         owners: list[int] = []
         cache_indices: list[int] = []
         slots: list[int] = []
         wanted: list[int] = []
-        pages = np.zeros((len(batch), table_width), np.int32)
+        pages = np.zeros((len(batch), max(len(sequence.pages) for sequence in batch)), np.int32)
         for number, sequence in enumerate(batch):
             stop = sequence.start + len(sequence.tokens)
             assert stop <= len(sequence.pages) * self.language.page_rows  # kernels check no bounds

@@ -75,9 +75,12 @@ class Sampler:
         )
         self._biased = np.fromiter(sampling.logit_bias, np.int64)
         self._biases = np.fromiter(sampling.logit_bias.values(), np.float32)
-        costs = [sampling.presence_penalty, sampling.frequency_penalty, *-self._biases]
-        costs.append(sampling.repetition_penalty - 1)
-        self._changes_logits, self._only_lowers = any(costs), min(costs) >= 0
+        costs = (
+            sampling.presence_penalty,
+            sampling.frequency_penalty,
+            sampling.repetition_penalty - 1,
+        )
+        self._has_penalties, self._only_lowers = any(costs), min(*costs, *-self._biases) >= 0
         self._seen = set(prompt)
         self._generated: Counter[int] = Counter()
 
@@ -100,9 +103,9 @@ class Sampler:
         if not 0 < count <= len(best.tokens) or not math.isfinite(best.logits[0]):
             return None
         tokens, logits = best.tokens, best.logits
-        if self._changes_logits:
-            if not self._only_lowers:
-                return None
+        if not self._only_lowers:
+            return None
+        if any(map(self._is_lowered, tokens[:count].tolist())):
             tokens, logits = self._adjusted(best)
             if logits[count - 1] <= best.logits[-1]:  # a token that is not here may be as good
                 return None
@@ -123,6 +126,9 @@ class Sampler:
     def _count(self, token: int) -> None:
         self._seen.add(token)
         self._generated[token] += 1
+
+    def _is_lowered(self, token: int) -> bool:
+        return token in self._sampling.logit_bias or (self._has_penalties and token in self._seen)
 
     def _adjusted(self, best: Ranked) -> tuple[Ints, Floats]:
         """With their biases and penalties, and ranked again."""

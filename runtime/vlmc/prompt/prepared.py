@@ -60,6 +60,8 @@ class PreparedPrompt:
     def positions_of(self, start: int, stop: int) -> Ints:
         if stop <= len(self.tokens):
             return self.positions[start:stop]
+        if stop - start == 1:  # as every stream asks at every step
+            return np.array([[start + self.rope_delta] * 3], np.int32)
         later = np.arange(max(start, len(self.tokens)), stop, dtype=np.int32) + self.rope_delta
         return np.concatenate([self.positions[start:stop], later[:, None].repeat(3, axis=1)])
 

@@ -7,7 +7,7 @@ import triton.language as tl
 from triton.language import constexpr, tensor
 
 from vlmc_compiler.cuda.kernels.heads import PAGE_ROWS, find_page
-from vlmc_compiler.cuda.kernels.numerics import attend_tile, empty_softmax
+from vlmc_compiler.cuda.kernels.numerics import attend_tile, empty_softmax, store_rows
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ def merge_splits(
     if gates is not None:
         gate = (row + 1) * width + (head - SPEC.q_heads) * SPEC.size
         mixed *= tl.sigmoid(tl.load(gates + gate + at, has_channel, 0))
-    tl.store(y + query * SPEC.size + at, mixed, has_channel)
+    store_rows(y + query * SPEC.size + at, mixed, has_channel)
 
 
 @triton.jit
@@ -162,7 +162,7 @@ def attend_segments(live: tensor, segments: tensor, x: tensor, y: tensor, SPEC: 
             visible = key[None, :] < high
         peak, mass, total = attend_tile(q, k.T, v, visible, peak, mass, total, SPEC.size)
     places = y + row[:, None] * width + head * SPEC.size + at
-    tl.store(places, total / mass[:, None], is_live[:, None] & has_channel)
+    store_rows(places, total / mass[:, None], is_live[:, None] & has_channel)
 
 
 @triton.jit

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from vlmc_compiler.cuda.kernels.numerics import activate
+from vlmc_compiler.cuda.kernels.numerics import activate, store_rows
 from vlmc_compiler.cuda.kernels.slots import ends_slot, rows_of
 
 
@@ -150,7 +150,7 @@ def gate_heads(
     gate = tl.load(x + row * SPEC.width + SPEC.channels + value, inside, 0)
     mixed *= tl.rsqrt(tl.sum(mixed * mixed) / SPEC.v_dim + SPEC.eps)
     mixed *= tl.load(scale + at, inside, 0) * activate(gate, "silu")
-    tl.store(y + row * SPEC.value_width + value, mixed, inside)
+    store_rows(y + row * SPEC.value_width + value, mixed, inside)
 
     size, place = (SPEC.taps - 1) * SPEC.channels, head * SHARE + tl.arange(0, SHARE)
     is_moved = (place < size) & ends_slot(slots, row, count)

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from vlmc_compiler.cuda.kernels.numerics import activate, multiply_add
+from vlmc_compiler.cuda.kernels.numerics import activate, in_full, multiply_add, store_rows
 from vlmc_compiler.cuda.kernels.panels import GROUP, STEP, TILE, load_group
 
 
@@ -46,7 +46,7 @@ def matmul(
     inside = (rows < count)[:, None] & (columns < width)
     if residual is not None:
         total += tl.load(residual + rows[:, None] * width + columns, inside)
-    tl.store(y + (rows[:, None] * parts + part) * width + columns, total, inside)
+    store_rows(y + (rows[:, None] * parts + part) * width + columns, total, inside)
 
 
 @triton.jit
@@ -76,7 +76,7 @@ def expert_matmul(
     total = _product(x, sources, weights, placed, 0, steps, steps, FORMAT, LINES)
     total, columns = _activated(total, first_line, ACTIVATION, GATED)
     inside = (choices >= 0)[:, None] & (columns < width)
-    tl.store(y + choices[:, None] * width + columns, total, inside)
+    store_rows(y + choices[:, None] * width + columns, total, inside)
 
 
 @triton.jit
@@ -121,7 +121,7 @@ def _product(
         for half in tl.static_range(2):
             values = load_group(weights, words, lines % TILE, half, FORMAT, x.dtype.element_ty)
             total = multiply_add(values, tl.load(inputs + step * STEP + half * GROUP), total)
-    return total.T
+    return in_full(total, x).T
 
 
 @triton.jit

@@ -4,6 +4,26 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from vlmc_compiler.cuda import formats
+
+ROW_UNIT = constexpr(formats.ROW_UNIT)
+
+
+@triton.jit
+def store_rows(places: tensor, values: tensor, inside: tensor) -> None:
+    """What the next product may take as its input."""
+    if places.dtype.element_ty == tl.float16:
+        values *= 1 / ROW_UNIT
+    tl.store(places, values, inside)
+
+
+@triton.jit
+def in_full(values: tensor, source: tensor) -> tensor:
+    """Undoes what `store_rows` did to `source`, from which these values come."""
+    if source.dtype.element_ty == tl.float16:
+        values *= ROW_UNIT
+    return values
+
 
 @triton.jit
 def activate(x: tensor, KIND: constexpr) -> tensor:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from vlmc_compiler.cuda.kernels.numerics import multiply_add
+from vlmc_compiler.cuda.kernels.numerics import in_full, multiply_add, store_rows
 from vlmc_compiler.cuda.kernels.panels import GROUP
 
 
@@ -35,7 +35,7 @@ def pass_rows(
         return
     at = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
     inside = at < width
-    x = tl.load(parts + row * PARTS * width + at, inside, 0).to(tl.float32)
+    x = in_full(tl.load(parts + row * PARTS * width + at, inside, 0).to(tl.float32), parts)
     for part in tl.static_range(1, PARTS):
         x += tl.load(parts + (row * PARTS + part) * width + at, inside, 0)
     if bias is not None:
@@ -54,7 +54,7 @@ def pass_rows(
     if rotation is not None:
         x = rotate_groups(x.reshape(BLOCK // GROUP, GROUP), rotation).reshape(BLOCK)
     if prepared is not None:
-        tl.store(prepared + row * padded_width + at, x, at < padded_width)
+        store_rows(prepared + row * padded_width + at, x, at < padded_width)
 
 
 @triton.jit
