@@ -342,7 +342,24 @@ def test_no_network(tmp_path):
     assert "check the network" in refusal("compile", "owner/model", env=environment, cwd=tmp_path)
 
 
-@pytest.mark.parametrize("name", ["llava_next", "idefics3", "qwen2_5_vl", "qwen3_5_moe"])
+@pytest.mark.parametrize(
+    ("name", "part", "key"),
+    [
+        ("qwen3_vl", "vision_config", "depth"),
+        ("gemma4", "text_config", "num_hidden_layers"),
+        ("gemma4", "vision_config", "head_dim"),
+    ],
+)
+def test_a_huge_size_is_refused_before_anything_grows_with_it(zoo, name, part, key):
+    source = read_source(zoo.checkpoint(name))
+    config = Config(specs.merged(source.config.values, {part: {key: 10**12}}), "config.json")
+    with pytest.raises(ModelError, match=str(10**12)):
+        read_model(replace(source, config=config))
+
+
+@pytest.mark.parametrize(
+    "name", ["llava_next", "idefics3", "qwen2_5_vl", "qwen3_5_moe", "minicpm", "gemma4"]
+)
 def test_any_damage_to_the_settings_gets_a_clear_error(zoo, name):
     source = read_source(zoo.checkpoint(name))
 

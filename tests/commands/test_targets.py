@@ -1,4 +1,4 @@
-"""One artifact for several CPUs."""
+"""One artifact for several CPUs. `test_devices.py` has those for GPUs."""
 
 import shutil
 import subprocess

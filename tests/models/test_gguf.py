@@ -89,7 +89,9 @@ def test_reads_as_the_original_checkpoint(files, name):
     assert set(ours.text.settings.stop_tokens) >= set(original.text.settings.stop_tokens)
     text = render(original, picture(9, 9), "The  cafe\u0301 of 1969, 猫\n")
     assert render(ours, picture(9, 9), "The  cafe\u0301 of 1969, 猫\n") == text
-    ids = [Tokenizer.from_str(c.text.tokenizer).encode(text).ids for c in (ours, original)]
+    tokenizers = [Tokenizer.from_str(c.text.tokenizer) for c in (ours, original)]
+    framed = not text.startswith("<bos>")  # Gemma's template writes it
+    ids = [tokenizer.encode(text, add_special_tokens=framed).ids for tokenizer in tokenizers]
     assert ids[0] == ids[1]
 
 

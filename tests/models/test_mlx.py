@@ -80,6 +80,7 @@ def convert(source, folder, names, bits, nested=False):
         thirds = [stored.pop(key.replace("q_proj", f"{part}_proj")) for part in "qkv"]
         stored[key.replace("q_proj", "qkv")] = mx.concatenate(thirds)
     mx.save_safetensors(str(folder / "model.safetensors"), stored, {"format": "mlx"})
+    tensors = {name: value for name, value in tensors.items() if not name.startswith("mtp.")}
     save_file(tensors, floats / "model.safetensors")
     config = json.loads((folder / "config.json").read_text())
     (config["text_config"] if nested else config)["quantization"] = settings

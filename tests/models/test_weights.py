@@ -27,7 +27,8 @@ def test_no_lane_of_weights_is_longer_than_its_bound(format):
 def test_a_router_is_never_rounded(zoo):
     [formats] = zoo.engine("qwen3_5_moe", "q4").manifest.matrices.values()
     exact = {name for name, kind in formats.items() if kind == "f32"}
-    assert exact == {f"model.language_model.layers.{i}.mlp.gate.weight+" for i in range(3)}
+    layers = ["mtp.layers.0", *(f"model.language_model.layers.{i}" for i in range(3))]
+    assert exact == {f"{layer}.mlp.gate.weight+" for layer in layers}
 
 
 @pytest.mark.parametrize("freedom", [3, 1000], ids=["heavy tails", "normal"])

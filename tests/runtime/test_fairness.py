@@ -155,7 +155,7 @@ def test_a_sliced_tower_gives_the_bits_of_a_whole_one(zoo, tmp_path, monkeypatch
     assert "sliced-tower" in sliced.manifest.requires
     for size in ((500, 430), (290, 260)):
         [image] = whole.prompts.from_chat(read_messages([user(picture(*size))])).images
-        assert image.plan.tile_patches > 256
+        assert image.plan.recipe.patches(image.plan.tiles[0]) > 256
         assert np.array_equal(sliced.encoder.encode(image), whole.encoder.encode(image))
 
 

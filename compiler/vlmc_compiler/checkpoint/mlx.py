@@ -72,6 +72,8 @@ def from_mlx(shards: Shards, config: Config) -> dict[str, Stored]:
             shards.require_floats([name])
         for pattern, replacement in names.items():
             name = re.sub(pattern, replacement, name)
+        if "mtp" in name.split("."):  # converters differ on whether its norms hold 1 + w
+            continue
         if name.endswith(_CONVOLUTIONS) and tensor.shape[-1] in (1, 3):
             tensor = _channels_first(tensor)
         if kind.startswith("qwen3_5") and _OFFSET_NORMS.search(name):

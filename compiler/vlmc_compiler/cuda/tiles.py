@@ -27,13 +27,18 @@ def split_count(matrix: GpuMatrix) -> int:
     tiles = matrix.lines // TILE
     if tiles >= _MULTIPROCESSORS:
         return 1
-    return max(1, min(2 * _MULTIPROCESSORS // tiles, matrix.steps // 4, 8))
+    return max(1, min(4 * _MULTIPROCESSORS // tiles, matrix.steps // 4, 8))
 
 
 def choose_tile(matrix: GpuMatrix, rows: int, parts: int) -> Tile:
+    """From timings on an H200."""
     if not matrix.format.is_quantized:
         return Tile(LEAST_ROWS, TILE, 4, 2)
-    if rows <= 32:
-        return Tile(LEAST_ROWS if rows <= LEAST_ROWS else 32, TILE, 4, 4)
-    programs = ceil_div(rows, 128) * parts * matrix.lines // 128
-    return Tile(128, 128, 4, 3) if programs >= _MULTIPROCESSORS else Tile(64, TILE, 4, 3)
+    wide_programs = parts * matrix.lines // (2 * TILE)
+    if rows <= LEAST_ROWS and 2 * wide_programs > _MULTIPROCESSORS:
+        return Tile(LEAST_ROWS, 2 * TILE, 8, 4)
+    if rows <= 2 * LEAST_ROWS:
+        return Tile(LEAST_ROWS if rows <= LEAST_ROWS else 2 * LEAST_ROWS, TILE, 4, 4)
+    if ceil_div(rows, 128) * wide_programs >= _MULTIPROCESSORS:
+        return Tile(128, 2 * TILE, 4, 3)
+    return Tile(64, TILE, 4, 3)

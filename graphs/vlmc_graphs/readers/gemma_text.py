@@ -85,7 +85,7 @@ class GemmaTextReader:
 
     @property
     def _kinds(self) -> list[str]:
-        count = self.text.size("num_hidden_layers")
+        count = self.body.layer_count(self.text, "num_hidden_layers")
         usual = [_SLIDING if (depth + 1) % 6 else _FULL for depth in range(count)]
         kinds: list[str] = self.text.items("layer_types", str, usual)
         if len(kinds) != count or not set(kinds) <= {_FULL, _SLIDING}:

@@ -50,6 +50,7 @@ class GemmaTowerReader:
     def tower(self, outputs: int) -> Tower:
         vision, width, tensors = self.vision, self._width, self.tensors.under("vision_tower")
         layers = range(vision.size("num_hidden_layers"))
+        blocks = [self._block(tensors.under(f"encoder.layers.{depth}")) for depth in layers]
         # Pooled rows are multiplied by the root of the width, which only the epsilon notices.
         norm = unit_norm("embed_vision.norm", width, vision.number("rms_norm_eps") / width)
         projection = self.tensors.linear("embed_vision.embedding_projection", outputs, width, False)
@@ -57,7 +58,7 @@ class GemmaTowerReader:
         axial = rope.axial(vision.size("head_dim"), theta)
         return Tower(
             tensors.linear("patch_embedder.input_proj", width, 3 * self._patch**2, False),
-            [self._block(tensors.under(f"encoder.layers.{depth}")) for depth in layers],
+            blocks,
             Projector(projection, merged_norm=norm, pooled=self._merge**2),
             self._positions(tensors),
             rope=replace(axial, axes=axial.axes[::-1]),  # x turns the first pairs

@@ -44,7 +44,8 @@ class QwenTowerReader:
         return self.width * self.merge**2
 
     def layers(self) -> list[Tensors]:
-        return [self.tensors.under(f"blocks.{i}") for i in range(self.vision.size("depth"))]
+        count = self.tensors.layer_count(self.vision, "depth")
+        return [self.tensors.under(f"blocks.{i}") for i in range(count)]
 
     def patch(self, bias: bool) -> Linear:
         self.vision.require(self.vision.first_of("in_channels", "in_chans"), 3)

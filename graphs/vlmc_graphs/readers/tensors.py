@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 
-from vlmc_graphs.readers.config import ModelError
+from vlmc_graphs.readers.config import Config, ModelError
 from vlmc_graphs.weights import Encoding, Linear, Matrix, Norm, Role, Values, Weight
 
 
@@ -30,6 +30,12 @@ class Tensors:
 
     def decoder_layer(self, depth: int) -> "Tensors":
         return replace(self.under(f"layers.{depth}"), depth=depth)
+
+    def layer_count(self, config: Config, key: str) -> int:
+        """For readers that list their layers before they look for any layer's tensors."""
+        if config.size(key) > len(self.shapes):
+            raise config.error(key, "is more than the checkpoint has tensors")
+        return config.size(key)
 
     def has(self, name: str) -> bool:
         return self.prefix + name in self.shapes

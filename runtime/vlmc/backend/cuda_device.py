@@ -68,7 +68,7 @@ class _Allocation:
 
     def __init__(self, memory: Memory, size: int) -> None:
         self.address = memory.take(size)
-        weakref.finalize(self, memory.release, self.address)
+        weakref.finalize(self, memory.release, self.address).atexit = False
 
 
 class CudaDevice(LoadedModules):
@@ -169,7 +169,7 @@ class CudaDevice(LoadedModules):
     def _repeat(self, commands: Handle) -> None:
         """On the buffers that they were recorded with, as one CUDA graph."""
         self._calls += 1
-        self._device.queue_execute([commands.native], [], [(self._finished.native, self._calls)])
+        self._device.queue_execute(commands.native, [], [(self._finished.native, self._calls)])
         self._finished.native.wait(self._calls)
 
     def _copy_rows(self, target: int, pitch: int, rows: FeatureRows) -> None:

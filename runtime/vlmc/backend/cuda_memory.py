@@ -1,6 +1,7 @@
 """A GPU's memory, through NVIDIA's driver. Copies are queued, and a read waits for them."""
 
 import ctypes
+import weakref
 from ctypes import byref, c_int, c_size_t, c_uint64, c_void_p
 from typing import Any
 
@@ -36,10 +37,7 @@ class Memory:
     def __init__(self, card: int) -> None:
         self.card, self._context = card, c_void_p()
         call("cuDevicePrimaryCtxRetain", byref(self._context), card)
-
-    def __del__(self) -> None:
-        if self._context:
-            call("cuDevicePrimaryCtxRelease_v2", self.card)
+        weakref.finalize(self, call, "cuDevicePrimaryCtxRelease_v2", card).atexit = False
 
     def free_bytes(self) -> int:
         free, total = c_size_t(), c_size_t()

@@ -16,7 +16,7 @@ def set_environment(is_local: bool) -> None:
         os.environ["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: loopback only
 
 
-def start_local_cluster(cpus: int, **options: Any) -> None:
+def start_local_cluster(cpus: int, gpus: int = 0, **options: Any) -> None:
     import ray
     from ray._private.node import Node
 
@@ -26,7 +26,7 @@ def start_local_cluster(cpus: int, **options: Any) -> None:
     ray.init(
         "local",
         num_cpus=cpus,
-        num_gpus=0,
+        num_gpus=gpus,
         resources={"TPU": 0},  # detecting these asks a metadata address too
         include_dashboard=False,
         object_store_memory=1 << 30,

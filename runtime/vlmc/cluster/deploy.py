@@ -5,8 +5,12 @@ import secrets
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
+from math import ceil
 from typing import Any
 
+from vlmc.artifact import gpu
+from vlmc.artifact.placement import parse_device
+from vlmc.artifact.store import open_model
 from vlmc.backend import cores
 from vlmc.cluster import confinement
 from vlmc.errors import VlmcError, first_line
@@ -23,6 +27,7 @@ class Cluster:
 
     settings: Settings
     name: str
+    gpu_share: float = 0  # of one GPU, for each replica
 
     def pool(self, replica: type, count: int, *arguments: object) -> Any:
         """To be run, or given to another pool, whose replicas then get a handle to it."""
@@ -38,7 +43,7 @@ class Cluster:
             request_router_config=RequestRouterConfig(request_router_class=AffinityRouter),
             health_check_period_s=1,
             graceful_shutdown_wait_loop_s=0.1,  # whoever runs the pool has drained it
-            ray_actor_options={"num_cpus": self.settings.threads},
+            ray_actor_options={"num_cpus": self.settings.threads, "num_gpus": self.gpu_share},
             logging_config=_QUIET,
         )
         return deployment.bind(self.settings, *arguments)
@@ -62,22 +67,46 @@ def cluster_for(settings: Settings, replicas: int, address: str | None) -> Itera
     ray = import_extra("ray", "ray", "--replicas")
     serve = import_extra("ray.serve", "ray", "--replicas")
     threads = settings.threads or max(1, cores.default_threads() // replicas)
-    cluster = Cluster(replace(settings, threads=threads), f"vlmc-{secrets.token_hex(3)}")
-    cpus = replicas * threads
+    cpus, gpus = replicas * threads, _local_gpus(settings) if address is None else 0
     with ExitStack() as stack:
         stack.callback(ray.shutdown)
         with _naming_the_cause():
             if address is None:
-                confinement.start_local_cluster(cpus)
+                confinement.start_local_cluster(cpus, gpus)
             else:
                 ray.init(address, logging_level=logging.WARNING)
             if (has := ray.cluster_resources().get("CPU", 0)) < cpus:
                 raise VlmcError(f"the replicas need {cpus} CPUs, and the cluster has {has:g}")
+            share = _gpu_share(settings, replicas, int(ray.cluster_resources().get("GPU", 0)))
             # Serve's proxy holds whole bodies with no bound, and is one for a whole cluster.
             serve.start(proxy_location="Disabled", logging_config=_QUIET)
+        placed = replace(settings, threads=threads, device="cuda" if share else "cpu")
+        cluster = Cluster(placed, f"vlmc-{secrets.token_hex(3)}", share)
         if address is not None:  # a cluster of our own ends with us
             stack.callback(serve.delete, cluster.name)
         yield cluster
+
+
+def _local_gpus(settings: Settings) -> int:
+    placements = [open_model(name).place(settings.device) for name in settings.artifacts.values()]
+    return len(gpu.cards()) if all(placement.card for placement in placements) else 0
+
+
+def _gpu_share(settings: Settings, replicas: int, gpus: int) -> float:
+    """Replicas spread over the cluster's GPUs, and share them only if there are too few."""
+    kind, number = parse_device(settings.device)
+    if number is not None:
+        raise VlmcError(
+            "Ray gives each replica its GPU; use --device cuda and CUDA_VISIBLE_DEVICES"
+        )
+    if kind == "cuda" and not gpus:
+        raise VlmcError("--device cuda needs a GPU, and the cluster has none")
+    if kind == "cpu" or not gpus:
+        return 0
+    manifests = [open_model(name).manifest for name in settings.artifacts.values()]
+    if kind == "auto" and not all(any(b.device == "cuda" for b in m.builds) for m in manifests):
+        return 0
+    return 100 // ceil(replicas / gpus) / 100
 
 
 @contextmanager
