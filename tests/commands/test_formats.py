@@ -28,10 +28,14 @@ def artifact(zoo, tmp_path):
 
 def gives_released_answers(path, name):
     model = api.load(path)
-    return all(
-        model.generate(case["messages"], max_tokens=16).token_ids == case["token_ids"]
-        for case in released_answers(name)
-    )
+    for case in released_answers(name):
+        result = model.generate(case["messages"], max_tokens=16, logprobs=True)
+        logprobs = [token.logprob for token in result.logprobs]
+        if result.token_ids != case["token_ids"]:
+            return False
+        if logprobs != pytest.approx(case.get("logprobs", logprobs), abs=0.02):  # from format 2 on
+            return False
+    return True
 
 
 @pytest.mark.parametrize("name", RELEASED)

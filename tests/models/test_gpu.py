@@ -11,7 +11,8 @@ import pytest
 import vlmc
 from support import commands
 from support.gpu import needing
-from support.kernels import dequantized
+from support.kernels import assert_rows_close, dequantized
+from support.manifests import released_answers, released_file
 from support.pictures import picture, user
 from support.specs import SPECS
 from vlmc.artifact.reader import Artifact
@@ -127,6 +128,16 @@ def test_commands_run_on_the_gpu(zoo, name):
     assert answer["token_ids"] == vlmc.load(artifact).generate("Hi", max_tokens=9).token_ids
     assert json.loads(commands.vlmc("bench", artifact, "--json").stdout)["target"] == "cuda-sm90"
     assert "lacks cuda:99" in commands.refusal("run", artifact, "--device", "cuda:99", *flags)
+
+
+@pytest.mark.parametrize("name", [pytest.param("format-2", marks=needing("cuda-sm80"))])
+def test_a_released_build_for_a_gpu_agrees_with_its_cpu_build(tmp_path, name):
+    artifact = Artifact(released_file(name, tmp_path))
+    engines = [Engine(artifact, device=device) for device in ("cuda", "cpu")]
+    for case in released_answers(name):
+        prompt = engines[0].prompts.from_chat(read_messages(case["messages"]))
+        logits = [probe.forced_logits(engine, prompt, case["token_ids"]) for engine in engines]
+        assert_rows_close(*logits, 0.06)
 
 
 @HYBRID

@@ -27,11 +27,11 @@ def split_count(matrix: GpuMatrix) -> int:
     tiles = matrix.lines // TILE
     if tiles >= _MULTIPROCESSORS:
         return 1
-    return max(1, min(4 * _MULTIPROCESSORS // tiles, matrix.steps // 4, 8))
+    return max(1, min(2 * _MULTIPROCESSORS // tiles, matrix.steps // 4, 8))
 
 
 def choose_tile(matrix: GpuMatrix, rows: int, parts: int) -> Tile:
-    """From timings on an H200."""
+    """From timings on an H100 and an H200."""
     if not matrix.format.is_quantized:
         return Tile(LEAST_ROWS, TILE, 4, 2)
     wide_programs = parts * matrix.lines // (2 * TILE)
@@ -40,5 +40,5 @@ def choose_tile(matrix: GpuMatrix, rows: int, parts: int) -> Tile:
     if rows <= 2 * LEAST_ROWS:
         return Tile(LEAST_ROWS if rows <= LEAST_ROWS else 2 * LEAST_ROWS, TILE, 4, 4)
     if ceil_div(rows, 128) * wide_programs >= _MULTIPROCESSORS:
-        return Tile(128, 2 * TILE, 4, 3)
+        return Tile(128, 2 * TILE, 8, 3)
     return Tile(64, TILE, 4, 3)
