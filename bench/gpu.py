@@ -1,6 +1,7 @@
 """Times vlmc on a GPU beside transformers in bf16, on random weights at the published sizes."""
 
 import argparse
+import gc
 import io
 import json
 import time
@@ -118,6 +119,7 @@ class Theirs:
 
     def decode(self, cache):
         """A static cache makes it compile the step, and replay it as a CUDA graph."""
+        count = TOKENS if cache == "static" else TOKENS // 4  # it is several times as slow
         tokens, arrivals = torch.tensor([workloads.filler_tokens(PROMPT)], device="cuda"), []
 
         def note_time(*_, **__):
@@ -128,8 +130,8 @@ class Theirs:
         self.model.generate(
             input_ids=tokens,
             do_sample=False,
-            min_new_tokens=TOKENS,
-            max_new_tokens=TOKENS,
+            min_new_tokens=count,
+            max_new_tokens=count,
             cache_implementation=cache,
             stopping_criteria=transformers.StoppingCriteriaList([note_time]),
         )
@@ -148,6 +150,7 @@ def measure(table, name, target, peak):
     }
     for call in calls.values():
         call()
+    gc.freeze()  # as the server does; with torch loaded, a full collection takes many steps' time
     got = {kind: median(runs) for kind, runs in in_turn(ROUNDS, **calls).items()}
     is_large, one, read = (
         name.endswith("9b"),

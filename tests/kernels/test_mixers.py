@@ -130,8 +130,13 @@ def test_drafted_rows_leave_each_state_in_a_slot_of_its_own():
     function, (x, rows, state) = delta_case(random, 8, [(9, 2), (5, 4)], 3, 6, 24, 40)
     rows = rows._replace(slots=np.int32([1, 1, 0, 4, 2, 3, 0, 0]))
     state = tuple(random.floats(5, *part.shape[1:]) for part in state)
-    compiled = Compiled({"drafts": (function, (x, rows, state))}, host_target(), threads=3)
-    check_stateful(compiled, "drafts", 2e-5, 1e-4)
+    cases = {"drafts": (function, (x, rows, state))}
+    function, (x, rows, _) = delta_case(random, 160, [(9, 2), (5, 150)], 3, 6, 24, 40)
+    slots = np.repeat(np.int32([1, 0, 4, 2, 3, 0]), [2, 100, 2, 41, 7, 8])
+    cases["snapshots"] = (function, (x, rows._replace(slots=slots), state))
+    compiled = Compiled(cases, host_target(), threads=3)
+    for name in cases:
+        check_stateful(compiled, name, 2e-5, 1e-4)
 
 
 @pytest.mark.slow

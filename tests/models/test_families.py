@@ -134,3 +134,17 @@ def test_other_image_budgets(zoo, name, budget):
     messages = [user(picture(300, 170), "What is this?")]
     outcomes = compare(zoo.engine(name, "f32"), zoo.reference(name), messages, budget, 4)
     assert Report({"image": outcomes}).first_difference is None, outcomes
+
+
+def test_snapshots_of_recurrent_state_cost_no_step(zoo, monkeypatch):
+    engine, steps = zoo.engine("qwen3_5"), []
+    step = engine.executor.step
+    monkeypatch.setattr(engine.executor, "step", lambda batch: steps.append(batch) or step(batch))
+
+    def ask(question):
+        prompt = engine.prompts.from_chat(read_messages([user(picture(200, 120), question)]))
+        return probe.greedy(engine, prompt, 1), prompt.spans[-1].stop
+
+    _, image_end = ask("What is this?")
+    assert len(steps) == 1
+    assert ask("Which colour?")[0].usage.cached_tokens == image_end

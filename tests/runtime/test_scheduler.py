@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 from support.fuzzing import SEEDED
 from vlmc.engine.prefill_shares import share_rows
 from vlmc.engine.prefix_cache import Allocator
-from vlmc.engine.scheduler import Capacity, Chunk, Scheduler, SequenceState
+from vlmc.engine.scheduler import Capacity, Scheduler
+from vlmc.engine.sequences import Chunk, SequenceState
 
 ROWS = 4
 
@@ -56,7 +57,8 @@ class Simulation:
             self.draft(chunks[0], draft_rows, right_rows)
             return
         for chunk in chunks:
-            self.compute(chunk, chunk.sequence.row_ids)
+            scheduler.begin(chunk)
+            self.compute(chunk, chunk.sequence.row_ids, chunk.later_slots())
         for chunk in chunks:
             sequence = chunk.sequence
             scheduler.commit(chunk)
@@ -72,7 +74,7 @@ class Simulation:
         accepted, guessed = min(rows, right_rows), list(sequence.row_ids)
         for row in range(rows):
             guessed.append(sum(guessed) % 2 if row < accepted else 7)
-        self.compute(Chunk(sequence, chunk.start, chunk.stop + rows), guessed)
+        self.compute(Chunk(sequence, chunk.start, chunk.stop + rows), guessed, chunk.later_slots())
         self.scheduler.commit(chunk)
         for _ in range(accepted + 1):
             sequence.row_ids.append(sum(sequence.row_ids) % 2)
@@ -86,7 +88,7 @@ class Simulation:
             self.scheduler.remove(sequence, remember=True)
             del self.remaining[sequence]
 
-    def compute(self, chunk, row_ids):
+    def compute(self, chunk, row_ids, later_slots):
         sequence = chunk.sequence
         assert sequence.barrier is None or chunk.start < sequence.barrier
         assert chunk.start < chunk.stop
@@ -96,8 +98,9 @@ class Simulation:
             assert self.pages[sequence.pages[row // ROWS]][row % ROWS] == row_ids[: row + 1]
         if self.capacity.recurrent:
             assert chunk.start == 0 or self.slots[sequence.slot] == row_ids[: chunk.start]
-            for back, slot in enumerate(reversed([sequence.slot, *sequence.draft_slots])):
-                self.slots[slot] = row_ids[: chunk.stop - back]
+            slots = [sequence.slot] * (chunk.stop - chunk.start - len(later_slots)) + later_slots
+            for row, slot in enumerate(slots, chunk.start):
+                self.slots[slot] = row_ids[: row + 1]
 
 
 CAPACITIES = st.builds(
@@ -108,13 +111,14 @@ CAPACITIES = st.builds(
     step_rows=st.integers(4, 12),
     prefixes=st.integers(0, 4),
     recurrent=st.booleans(),
+    snapshots_in_step=st.integers(0, 5),
 ).map(lambda capacity: replace(capacity, draft_slots=5 if capacity.recurrent else 0))
 PROMPTS = st.tuples(
     st.builds(
         lambda n, rest: [0] * n + rest, st.integers(1, 10), st.lists(st.integers(0, 1), max_size=5)
     ),
     st.integers(1, 9),
-    st.lists(st.integers(1, 14), max_size=2),
+    st.sets(st.integers(1, 14), max_size=3).map(sorted),
 )
 ACTIONS = st.one_of(
     st.tuples(st.just("add"), PROMPTS),

@@ -10,7 +10,7 @@ from vlmc.arrays import FeatureRows, Floats
 from vlmc.backend.language import SequenceInput
 from vlmc.engine.engine import Engine
 from vlmc.engine.sampling import SamplingParams
-from vlmc.engine.scheduler import SequenceState
+from vlmc.engine.sequences import SequenceState
 from vlmc.prompt.prepared import PreparedPrompt
 from vlmc.results import Generation
 

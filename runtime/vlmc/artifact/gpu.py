@@ -24,14 +24,14 @@ class Card(NamedTuple):
 
 
 @cache
-def _driver() -> ctypes.CDLL:
-    # Its calls are short. Releasing the GIL for each would let other threads stall a step.
-    return ctypes.PyDLL("libcuda.so.1")
+def _driver(releases_gil: bool = False) -> ctypes.CDLL:
+    # Most calls are short. Releasing the GIL for each would let other threads stall a step.
+    return (ctypes.CDLL if releases_gil else ctypes.PyDLL)("libcuda.so.1")
 
 
-def call(function: str, *arguments: object) -> None:
+def call(function: str, *arguments: object, releases_gil: bool = False) -> None:
     """One function of the driver. Pointers and sizes must be given as 64-bit types."""
-    if status := getattr(_driver(), function)(*arguments):
+    if status := getattr(_driver(releases_gil), function)(*arguments):
         raise DriverError(function, status)
 
 

@@ -170,7 +170,9 @@ class CudaDevice(LoadedModules):
         """On the buffers that they were recorded with, as one CUDA graph."""
         self._calls += 1
         self._device.queue_execute(commands.native, [], [(self._finished.native, self._calls)])
-        self._finished.native.wait(self._calls)
+        # The driver's wait spins. A thread that slept would wake late, and then run slowly.
+        while self._finished.native.query() < self._calls:
+            self._memory.wait_for_all()
 
     def _copy_rows(self, target: int, pitch: int, rows: FeatureRows) -> None:
         source = (

@@ -83,6 +83,11 @@ class Memory:
     def wait(self) -> None:
         self._call("cuStreamSynchronize", None)
 
+    def wait_for_all(self) -> None:
+        """For IREE's stream too. Other threads run meanwhile."""
+        call("cuCtxSetCurrent", self._context)
+        call("cuCtxSynchronize", releases_gil=True)
+
     def _call(self, function: str, *arguments: object) -> None:
         call("cuCtxSetCurrent", self._context)
         call(function, *arguments)

@@ -35,6 +35,9 @@ def plan_capacity(
         prefixes=_SNAPSHOTS if language.has_slots else _PREFIXES,
         recurrent=language.has_slots,
         draft_slots=_DRAFT_SLOTS if language.is_recurrent else 0,
+        snapshots_in_step=_DRAFT_SLOTS
+        if language.is_recurrent and language.can_verify_drafts
+        else 0,
     )
 
 

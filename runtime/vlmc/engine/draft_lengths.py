@@ -6,8 +6,9 @@ LONGEST = 3  # with the pending row, they fill the smallest bucket
 _MEMORY = 0.97  # of the counts, at each new one
 _PRIOR_ACCEPTANCE, _PRIOR_WEIGHT = 0.7, 2.0
 _PRIOR_COST = 0.2  # of a guess, in plain steps, until its length has been timed
+_LEAST_COST = 0.05  # of a guess; a lower timing only shows that the machine has since slowed
 _TIMINGS = 8
-_EXPLORING_PERIOD = 32
+_EXPLORING_PERIOD, _IDLE_PERIOD = 32, 64  # the latter while guessing does not pay
 
 
 class DraftLengths:
@@ -22,7 +23,7 @@ class DraftLengths:
         """The fastest length, but now and then a neighbour, whose figures would grow stale."""
         self._steps += 1
         best = max(range(LONGEST + 1), key=lambda length: self._tokens(length) / self._cost(length))
-        turn, within = divmod(self._steps, _EXPLORING_PERIOD)
+        turn, within = divmod(self._steps, _EXPLORING_PERIOD if best else _IDLE_PERIOD)
         if within:
             return best
         return best + 1 if best == 0 or (turn % 2 and best < LONGEST) else best - 1
@@ -44,6 +45,7 @@ class DraftLengths:
     def _cost(self, length: int) -> float:
         """The least of the recent times, since noise only ever adds."""
         if self._seconds[length]:
-            return min(self._seconds[length])
+            floor = min(self._seconds[0], default=0) * (1 + _LEAST_COST * length)
+            return max(min(self._seconds[length]), floor)
         plain = [min(s) / (1 + _PRIOR_COST * n) for n, s in enumerate(self._seconds) if s]
         return min(plain, default=1.0) * (1 + _PRIOR_COST * length)

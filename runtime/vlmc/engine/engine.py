@@ -18,7 +18,8 @@ from vlmc.engine.image_encoder import ImageEncoder
 from vlmc.engine.interrupts import deferring_interrupts
 from vlmc.engine.request import Constraint, Event, Request, TextDelta
 from vlmc.engine.sampling import SamplingParams
-from vlmc.engine.scheduler import Chunk, Scheduler, SequenceState
+from vlmc.engine.scheduler import Scheduler
+from vlmc.engine.sequences import Chunk, SequenceState
 from vlmc.engine.speculation import Draft, Speculator
 from vlmc.engine.turns import Turns
 from vlmc.errors import VlmcError
@@ -255,6 +256,8 @@ class Engine:
         start = time.perf_counter()
         try:
             draft = self._draft(requests)
+            for chunk in chunks:
+                self.scheduler.begin(chunk)
             batch = [
                 request.step_input(chunk, draft.tokens if draft else [], self.encoder.features)
                 for request, chunk in zip(requests, chunks, strict=True)

@@ -11,7 +11,7 @@ from vlmc.backend.language import SequenceInput
 from vlmc.engine.detokenizer import Detokenizer
 from vlmc.engine.drafting import Drafter
 from vlmc.engine.sampling import Sampler, SamplingParams, largest, log_softmax
-from vlmc.engine.scheduler import Chunk, SequenceState
+from vlmc.engine.sequences import Chunk, SequenceState
 from vlmc.errors import EngineError
 from vlmc.prompt.prepared import ImageSpan, PreparedPrompt
 from vlmc.prompt.tokenizer import Tokenizer
@@ -142,7 +142,7 @@ class Request:
             self.sequence.slot,
             wanted=wanted,
             embedded=list(prompt.embedded(start, stop, features)),
-            draft_slots=self.sequence.draft_slots,
+            draft_slots=chunk.later_slots(),
         )
 
     def advance(

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
@@ -10,6 +10,7 @@ import numpy as np
 from vlmc.backend.language import SavedState
 from vlmc.engine.prefill_shares import share_rows
 from vlmc.engine.prefix_cache import Allocator, Prefix, PrefixCache
+from vlmc.engine.sequences import Chunk, SequenceState
 
 
 class Storage(Protocol):
@@ -29,6 +30,7 @@ class Capacity:
     prefixes: int
     recurrent: bool  # it has state in slots, so a prefix is of use only as a whole
     draft_slots: int = 0  # if each drafted row needs one, for the state after it
+    snapshots_in_step: int = 0  # how many a step can take in those slots, without pausing for them
 
     @property
     def headroom(self) -> int:
@@ -38,42 +40,6 @@ class Capacity:
     @property
     def slots(self) -> int:
         return self.sequences + self.prefixes + self.draft_slots
-
-
-@dataclass(eq=False)
-class SequenceState:
-    """A sequence's place in the cache."""
-
-    row_ids: list[int]  # a token, or an image's hash, for each row, generated rows included
-    resume_points: Sequence[int] = ()  # where recurrent state is worth a snapshot
-    barrier: int | None = None  # the rows from here on wait for an image's features
-    computed: int = 0
-    reused: int | None = None  # rows that came from the prefix cache when it was first admitted
-    pages: list[int] = field(default_factory=list)
-    slot: int = -1
-    draft_slots: list[int] = field(default_factory=list)
-    has_images: bool = False
-    is_answering: bool = False  # its prompt has been computed
-    received: SavedState | None = None  # from another engine, until it is in the cache
-
-    @property
-    def pending(self) -> int:
-        return len(self.row_ids) - self.computed
-
-    @property
-    def is_ready(self) -> bool:
-        return self.barrier is None or self.computed < self.barrier
-
-
-@dataclass(frozen=True)
-class Chunk:
-    sequence: SequenceState
-    start: int
-    stop: int
-
-    @property
-    def is_last(self) -> bool:
-        return self.stop == len(self.sequence.row_ids)
 
 
 class Scheduler:
@@ -143,14 +109,25 @@ class Scheduler:
         # Streams that are flowing should not wait for a full chunk.
         room = max(1, self.capacity.step_rows // (4 if chunks else 1))
         room = min(room, self.capacity.step_rows - len(chunks))
-        needs = [self._next_pause(sequence) - sequence.computed for sequence in prefilling]
+        passable = self.capacity.snapshots_in_step // len(prefilling)
+        needs = [self._next_pause(s, passable) - s.computed for s in prefilling]
         for sequence, rows in zip(prefilling, share_rows(needs, room), strict=True):
             if rows:
                 chunks.append(Chunk(sequence, sequence.computed, sequence.computed + rows))
         return chunks
 
+    def begin(self, chunk: Chunk) -> None:
+        """Past a resume point its rows go on in a new slot, and leave the old one as a snapshot."""
+        if self.capacity.recurrent and chunk.stop - chunk.start > 1:
+            chunk.sequence.draft_slots = [self.slots.take() for _ in chunk.passed_points]
+
     def commit(self, chunk: Chunk) -> None:
         sequence = chunk.sequence
+        if self.capacity.recurrent and chunk.stop - chunk.start > 1:
+            for point in chunk.passed_points:
+                sequence.computed = point
+                snapshot, sequence.slot = sequence.slot, sequence.draft_slots.pop(0)
+                self._remember(sequence, snapshot)
         sequence.computed = chunk.stop
         ends_prompt = chunk.is_last and not sequence.is_answering
         if ends_prompt:
@@ -264,17 +241,20 @@ class Scheduler:
     def _pages_in_use(self) -> set[int]:
         return {page for sequence in self.running for page in sequence.pages}
 
-    def _next_pause(self, sequence: SequenceState) -> int:
+    def _next_pause(self, sequence: SequenceState, passable: int) -> int:
         points = [*sequence.resume_points] if self.capacity.recurrent else []
+        points = [point for point in points if point > sequence.computed][passable:]
         points += [len(sequence.row_ids), sequence.barrier or 0]
         return min(point for point in points if point > sequence.computed)
 
-    def _remember(self, sequence: SequenceState) -> None:
+    def _remember(self, sequence: SequenceState, slot: int | None = None) -> None:
+        """It takes over a `slot` that holds the state already."""
         row_ids = np.array(sequence.row_ids[: sequence.computed], np.int64)
         if self.prefixes.match(row_ids)[1] == len(row_ids) or not self.prefixes.make_room():
+            if slot is not None:
+                self.slots.release(slot)
             return
-        slot = None
-        if self.capacity.recurrent:
+        if self.capacity.recurrent and slot is None:
             slot = self.slots.take()
             self._storage.copy_slot(sequence.slot, slot)
         pages = tuple(
