@@ -3,7 +3,7 @@ BIN := .venv/bin
 MODEL := HuggingFaceTB/SmolVLM-256M-Instruct
 ARTIFACT := artifacts/SmolVLM-256M-Instruct
 
-.PHONY: demo test test-quick test-large test-gpu lint bench
+.PHONY: demo test test-quick test-large test-gpu lint bench bench-gpu
 
 demo: .venv/installed-compile
 	$(BIN)/vlmc compile $(MODEL)
@@ -34,6 +34,9 @@ lint: .venv/installed-dev
 bench: .venv/installed-bench .venv/openvino .venv/llama.cpp
 	HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONPATH=tests $(BIN)/python bench/compare.py $(PARTS) \
 		$(addprefix --target=,$(TARGETS))
+
+bench-gpu: .venv/installed-dev
+	PYTHONPATH=tests $(BIN)/python bench/gpu.py
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
