@@ -160,8 +160,8 @@ def _padded_tile(patches: Array, positions: Array) -> Array:
     columns, rows = positions.max(axis=0) + 1
     size = isqrt(patches.shape[1] // 3)
     grid = patches[: rows * columns].reshape(rows, columns, size, size, 3)
-    tile: Array = grid.swapaxes(1, 2).reshape(rows * size, -1, 3)
-    return 2 * tile - 1
+    tile: Array = 2 * grid.swapaxes(1, 2).reshape(rows * size, -1, 3) - 1
+    return tile
 
 
 def _positions(ids: torch.Tensor) -> Array:

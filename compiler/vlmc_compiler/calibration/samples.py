@@ -8,6 +8,7 @@ from itertools import islice
 
 import numpy as np
 
+from vlmc.arrays import FeatureRows
 from vlmc.engine.engine import Engine
 from vlmc.engine.request import Event, Request
 from vlmc.engine.sampling import SamplingParams
@@ -42,7 +43,7 @@ class Batch:
 class Sample:
     prompt: PreparedPrompt
     answer: list[int]
-    features: dict[bytes, Values]
+    features: dict[bytes, FeatureRows]
 
     def __len__(self) -> int:
         return len(self.prompt.tokens) + len(self.answer)

@@ -248,7 +248,7 @@ class PromptBuilder:
     def _expand(self, ids: list[int], images: list[PreparedImage]) -> PreparedPrompt:
         placeholder, language = self._manifest.vision.token, self._manifest.language
         tokens: list[int] = []
-        expansions: list[list[int]] = []
+        expansions: list[range] = []
         spans, remaining = [], iter(images)
         for token in ids:
             if token != placeholder:
