@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from vlmc.api import Model
 from vlmc.arrays import Ranked
 from vlmc.engine.sampling import Sampler, SamplingParams, largest
 
@@ -41,3 +42,21 @@ def test_the_same_tokens(settings, is_enough):
 def test_logits_that_are_not_finite_are_left_to_the_full_check():
     logits = np.float32([np.inf, *range(99)])
     assert Sampler(SamplingParams(), []).among_best(ranked(logits)) is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"repetition_penalty": 1.2},
+        {"temperature": 1.0, "top_k": 20, "seed": 1},
+        {"logprobs": True, "top_logprobs": 3},
+        {"schema": {"type": "array", "items": {"type": "integer"}}},
+        {"choices": ["A red circle", "The Moon"]},
+    ],
+)
+def test_an_engine_answers_alike_from_ranked_logits(zoo, options):
+    plain, ranking = zoo.engine("qwen3_5_mtp"), zoo.engine("qwen3_5_mtp")
+    ranking.executor.ranked_step = lambda batch: [*map(ranked, ranking.executor.step(batch))]
+    answers = [Model(e).generate("Hi", max_tokens=24, **options) for e in (plain, ranking)]
+    expected, actual = ((a.token_ids, a.logprobs, a.choices) for a in answers)
+    assert actual == expected

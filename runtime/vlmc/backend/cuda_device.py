@@ -131,10 +131,8 @@ class CudaDevice(LoadedModules):
         owners = np.searchsorted(firsts, order, "right") - 1
         breaks = np.flatnonzero((np.diff(order) != 1) | (np.diff(owners) != 0)) + 1
         for start, stop in pairwise([0, *breaks.tolist(), len(order)]):
-            first, address = (
-                order[start] - firsts[owners[start]],
-                target.address + 4 * width * start,
-            )
+            first = order[start] - firsts[owners[start]]
+            address = target.address + 4 * width * start
             for part in tiles[owners[start]]:
                 self._copy_rows(address, 4 * width, part[first : first + stop - start])
                 address += 4 * part.shape[1]
