@@ -353,7 +353,7 @@ def test_no_network(tmp_path):
 def test_a_huge_size_is_refused_before_anything_grows_with_it(zoo, name, part, key):
     source = read_source(zoo.checkpoint(name))
     config = Config(specs.merged(source.config.values, {part: {key: 10**12}}), "config.json")
-    with pytest.raises(ModelError, match=str(10**12)):
+    with pytest.raises(ModelError, match=r"[12]000000000000"):
         read_model(replace(source, config=config))
 
 

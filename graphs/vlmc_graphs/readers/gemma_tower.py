@@ -106,6 +106,7 @@ class GemmaTowerReader:
         vision, width, attention = self.vision, self._width, layer.under("self_attn")
         count, size = vision.size("num_attention_heads"), vision.size("head_dim")
         inner, eps = vision.size("intermediate_size"), vision.number("rms_norm_eps")
+        attention.weight("q_proj.linear.weight", count * size, width)  # checks both sizes
         # Each half of a head turns by itself. Ours pairs channels across the halves.
         order = np.arange(size).reshape(2, 2, -1).swapaxes(0, 1).ravel()
         rows = (np.arange(count)[:, None] * size + order).ravel()
