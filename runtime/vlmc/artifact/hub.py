@@ -1,5 +1,6 @@
 """Downloads from the Hugging Face Hub."""
 
+import logging
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -9,6 +10,11 @@ from vlmc.errors import VlmcError, first_line
 
 _TAG = r"(?::([\w.-]+))?"
 _HUB_ID = re.compile(rf"(\w[\w.-]*/\w[\w.-]*){_TAG}(?:@([^:\s]+))?{_TAG}")
+
+# Looking for an artifact in a checkpoint's repository finds nothing, which is no cause to warn.
+logging.getLogger("huggingface_hub._snapshot_download").addFilter(
+    lambda record: not record.getMessage().startswith("No files matched")
+)
 
 
 class HubId(NamedTuple):
