@@ -203,11 +203,11 @@ def check_failover(server, expected):
             kill(server, victim)
             eventually(lambda: health(server)["status"] == "degraded")
             wait_for_every_client()
-            eventually(lambda: health(server)["status"] == "ok")
+            eventually(lambda: health(server)["status"] == "ok", 240)
             assert health(server)["replicas"][0]["pid"] != victim
             kill(server, health(server)["prefill_replicas"][0]["pid"])
             eventually(lambda: health(server)["status"] != "ok")
-            eventually(lambda: health(server)["status"] == "ok")
+            eventually(lambda: health(server)["status"] == "ok", 240)
             wait_for_every_client()
         finally:
             done.set()

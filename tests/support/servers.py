@@ -141,8 +141,8 @@ def asks(*parts):
     return {"role": "user", "content": [part(value) for value in parts]}
 
 
-def eventually(condition):
-    deadline = time.monotonic() + 60
+def eventually(condition, seconds=60):
+    deadline = time.monotonic() + seconds
     while not condition():
         assert time.monotonic() < deadline, "it never happened"
         time.sleep(0.005)
