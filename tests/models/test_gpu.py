@@ -1,6 +1,5 @@
 """Every family on a real GPU, on random weights in its published layout."""
 
-import json
 import threading
 from unittest import mock
 
@@ -9,7 +8,6 @@ import numpy as np
 import pytest
 
 import vlmc
-from support import commands
 from support.gpu import needing
 from support.kernels import assert_rows_close, dequantized
 from support.manifests import released_answers, released_file
@@ -18,6 +16,9 @@ from support.specs import SPECS
 from vlmc.artifact.reader import Artifact
 from vlmc.backend.cuda_memory import Memory
 from vlmc.engine.engine import Engine
+from vlmc.engine.handoff import PrefillRequest, take_over
+from vlmc.engine.request import Request
+from vlmc.engine.sampling import SamplingParams
 from vlmc.prompt.messages import read_messages
 from vlmc.prompt.prepared import text_prompt
 from vlmc_compiler.checkpoint.opening import open_checkpoint
@@ -121,13 +122,24 @@ def test_drafts_batches_and_the_first_pass_change_no_answer(zoo, name):
 
 
 @HYBRID
-def test_commands_run_on_the_gpu(zoo, name):
-    artifact = zoo.gpu_artifact(name)
-    flags = ("--prompt", "Hi", "--max-tokens", 9, "--json")
-    answer = json.loads(commands.vlmc("run", artifact, "--device", "cuda", *flags).stdout)
-    assert answer["token_ids"] == vlmc.load(artifact).generate("Hi", max_tokens=9).token_ids
-    assert json.loads(commands.vlmc("bench", artifact, "--json").stdout)["target"] == "cuda-sm90"
-    assert "lacks cuda:99" in commands.refusal("run", artifact, "--device", "cuda:99", *flags)
+def test_a_prefill_passes_from_one_engine_to_another(zoo, name):
+    sender, receiver = on_gpu(zoo, name), on_gpu(zoo, name)
+    prompt, sampling = (
+        sender.prompts.from_chat(read_messages(QUESTION)),
+        SamplingParams(max_tokens=24),
+    )
+    events = []
+    prefill = PrefillRequest(sender, prompt, events.append)
+    sender.submit(prefill)
+    while sender.step():
+        pass
+    request = Request(prompt, sampling, receiver.prompts.tokenizer, events.append, 0.0)
+    take_over(receiver, request, prefill.handoff)
+    receiver.submit(request)
+    while receiver.step():
+        pass
+    assert events[-1].token_ids == on_gpu(zoo, name).complete(prompt, sampling).token_ids
+    assert receiver.encoder.encoded == 0
 
 
 @pytest.mark.parametrize("name", [pytest.param("format-2", marks=needing("cuda-sm80"))])
