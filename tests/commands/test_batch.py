@@ -7,15 +7,11 @@ import subprocess
 import pytest
 
 import vlmc as api
-from support.commands import VLMC, refusal, vlmc
+from support.commands import VLMC, read_rows, refusal, vlmc
 from support.pictures import document, picture
 from support.servers import eventually
 
 pytestmark = pytest.mark.slow
-
-
-def rows(path):
-    return [json.loads(line) for line in path.read_bytes().splitlines()]
 
 
 def test_each_image_page_and_line_gets_its_row(zoo, tmp_path):
@@ -32,7 +28,7 @@ def test_each_image_page_and_line_gets_its_row(zoo, tmp_path):
     command = "batch", zoo.artifact("llava"), *flags, "--max-tokens", 6, "-o", "out.jsonl"
     assert "3 of 9 rows failed" in refusal(*command, cwd=tmp_path)
 
-    written = rows(tmp_path / "out.jsonl")
+    written = read_rows(tmp_path / "out.jsonl")
     assert [(row["input"], row["page"], row["error"] is None) for row in written] == [
         *(("in/a.jpg", None, False), ("in/b.pdf", 2, True), ("in/b.pdf", 3, True)),
         *(("in/c.tif", 2, True), (odd_name, None, True), ("in/z.pdf", None, False)),
@@ -47,7 +43,7 @@ def test_each_image_page_and_line_gets_its_row(zoo, tmp_path):
     for row, prompt, images in ((3, "What?", [picture(200, 120, 1)]), (7, "Hi", [])):
         assert written[row]["text"] == model.generate(prompt, images=images, max_tokens=6).text
     assert "3 of 9 rows failed" in refusal(*command, cwd=tmp_path)
-    assert rows(tmp_path / "out.jsonl") == written
+    assert read_rows(tmp_path / "out.jsonl") == written
 
 
 def test_a_killed_batch_resumes_with_no_row_lost_or_doubled(zoo, tmp_path):
@@ -66,8 +62,8 @@ def test_a_killed_batch_resumes_with_no_row_lost_or_doubled(zoo, tmp_path):
     assert "other settings (prompt)" in refusal(*command, "--prompt", "Other")
     assert "of 300 rows, about" in vlmc(*command).stderr
     assert out.read_bytes().startswith(b"".join(kept[:-1]))
-    assert [row["input"][-7:-4] for row in rows(out)] == [f"{n:03}" for n in range(300)]
-    assert all(sum(row["choices"].values()) == pytest.approx(1) for row in rows(out))
+    assert [row["input"][-7:-4] for row in read_rows(out)] == [f"{n:03}" for n in range(300)]
+    assert all(sum(row["choices"].values()) == pytest.approx(1) for row in read_rows(out))
 
 
 def test_what_would_fail_every_row_is_refused_first(zoo, tmp_path):

@@ -7,7 +7,7 @@ import pytest
 
 import vlmc as api
 from support.clusters import own_core_claims
-from support.commands import refusal, vlmc
+from support.commands import read_rows, refusal, vlmc
 from support.gpu import needing
 from support.pictures import picture, user
 from support.servers import ENDLESS, eventually, serving
@@ -48,7 +48,7 @@ def folder(tmp_path):
 def batch_rows(artifact, folder, *flags):
     out = folder.with_name("out.jsonl")
     vlmc("batch", artifact, *ON_GPU, "--input", folder, "--prompt", "What?", "-o", out, *flags)
-    return [json.loads(line) for line in out.read_bytes().splitlines()]
+    return read_rows(out)
 
 
 def test_run_chat_and_bench(artifact, model):

@@ -124,10 +124,8 @@ def test_drafts_batches_and_the_first_pass_change_no_answer(zoo, name):
 @HYBRID
 def test_a_prefill_passes_from_one_engine_to_another(zoo, name):
     sender, receiver = on_gpu(zoo, name), on_gpu(zoo, name)
-    prompt, sampling = (
-        sender.prompts.from_chat(read_messages(QUESTION)),
-        SamplingParams(max_tokens=24),
-    )
+    prompt = sender.prompts.from_chat(read_messages(QUESTION))
+    sampling = SamplingParams(max_tokens=24)
     events = []
     prefill = PrefillRequest(sender, prompt, events.append)
     sender.submit(prefill)

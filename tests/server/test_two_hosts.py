@@ -15,7 +15,7 @@ import pytest
 
 import vlmc
 from support.clusters import HEAD, own_core_claims
-from support.commands import VLMC
+from support.commands import VLMC, read_rows
 from support.commands import vlmc as run_vlmc
 from support.pictures import document, picture, user
 from support.servers import asks
@@ -119,5 +119,4 @@ def test_prefill_on_one_host_and_decoding_on_the_other_and_a_batch_on_both(zoo, 
 
 def answers(path):
     """Without what depends on timing."""
-    rows = map(json.loads, path.read_text().splitlines())
-    return [row | {"timings": None, "usage": None} for row in rows]
+    return [row | {"timings": None, "usage": None} for row in read_rows(path)]

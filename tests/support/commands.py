@@ -1,5 +1,6 @@
 """Runs the installed command."""
 
+import json
 import subprocess
 import sys
 from pathlib import Path
@@ -24,3 +25,8 @@ def refusal(*arguments, **options):
     [line] = [line for line in result.stderr.splitlines() if line.startswith("error: ")]
     assert result.stderr.endswith(line + "\n")
     return line
+
+
+def read_rows(path):
+    """What `vlmc batch` wrote."""
+    return [json.loads(line) for line in path.read_bytes().splitlines()]
