@@ -81,18 +81,22 @@ def serving(artifact, *flags, key="none", command=VLMC):
     program = command if isinstance(command, list) else [command]
     command = [*program, "serve", str(artifact), "--port", "0", *map(str, flags)]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        log = []
+        reader = threading.Thread(target=log.extend, args=[process.stderr], daemon=True)
         try:
             opening = []
             while not (line := process.stderr.readline()).startswith("serving at http://127.0.0.1"):
                 assert line, "".join(opening)
                 opening.append(line)
             server = Server(line.split()[-1], key)
-            server.process, server.log = process, []
-            threading.Thread(target=server.log.extend, args=[process.stderr], daemon=True).start()
+            server.process, server.log = process, log
+            reader.start()
             server.load()
             yield server
         finally:
             process.kill()
+            if reader.is_alive():  # the pipe must not be closed under it
+                reader.join(10)
 
 
 @contextmanager
