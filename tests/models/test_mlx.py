@@ -90,7 +90,8 @@ def convert(source, folder, names, bits, nested=False):
 
 @pytest.mark.parametrize("bits", [4, 8])
 @pytest.mark.parametrize("name", NAMES)
-def test_reads_what_mlx_dequantises(zoo, tmp_path, name, bits):
+def test_reads_what_mlx_dequantises(zoo, tmp_path, monkeypatch, name, bits):
+    monkeypatch.setattr("vlmc_sources.dequantize._CHUNK_ELEMENTS", 1000)  # several to a matrix
     nested = name == "llava" and bits == 8
     floats = convert(zoo.checkpoint(name), tmp_path / "mlx", NAMES[name], bits, nested)
     ours, expected = (read_model(read_source(f)) for f in (tmp_path / "mlx", floats))

@@ -12,6 +12,7 @@ from vlmc_compiler.weights.blocks import Blocks
 from vlmc_compiler.weights.formats import GROUP, HALF, BlockFormat
 from vlmc_graphs.readers.config import Config
 from vlmc_graphs.weights import Values
+from vlmc_sources.dequantize import dequantize_by_rows
 
 _QWEN_NAMES = {
     r"^vision_tower\.": "model.visual.",
@@ -120,7 +121,10 @@ def _quantized(shards: Shards, stem: str, settings: Config | None) -> Stored:
         factors = [f.astype(np.float32).repeat(group // format.block, axis=1) for f in factors]
         return Blocks(format, levels.reshape(len(words), -1, format.block), *factors)
 
-    return Stored(shape, lambda: levels(slice(None)).values().reshape(shape), format, levels)
+    def load() -> Values:
+        return dequantize_by_rows(shape, lambda rows: levels(rows).values())
+
+    return Stored(shape, load, format, levels)
 
 
 @lru_cache(maxsize=4)  # a fused matrix is packed from up to four tensors in turn

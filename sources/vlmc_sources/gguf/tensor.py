@@ -10,8 +10,9 @@ import numpy as np
 from gguf import GGMLQuantizationType
 from numpy.typing import NDArray
 
+from vlmc_sources.dequantize import dequantize_by_rows
+
 Array = NDArray[Any]
-_CHUNK_ELEMENTS = 1 << 20
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,12 +42,7 @@ class Tensor:
         return values if self.columns is None else values[:, self.columns]
 
     def values(self) -> Array:
-        width = prod(self.shape[-1:])
-        values = np.empty((len(self.rows), width), np.float32)
-        step = max(1, _CHUNK_ELEMENTS // width)
-        for start in range(0, len(values), step):
-            values[start : start + step] = self.row_values(slice(start, start + step))
-        return values.reshape(self.shape)
+        return dequantize_by_rows(self.shape, self.row_values)
 
     def take(self, outputs: Array) -> "Tensor":
         """These rows of each matrix, or these elements of a vector."""
