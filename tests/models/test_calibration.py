@@ -13,7 +13,7 @@ from vlmc.prompt.messages import read_messages
 from vlmc_compiler.calibration.allocation import ROUNDING_ERROR, Sensitivity, allocate_bits
 from vlmc_compiler.calibration.conversations import Question, read_questions
 from vlmc_compiler.calibration.measure import Measurement
-from vlmc_compiler.calibration.moments import Moments
+from vlmc_compiler.calibration.moments import Moments, load_triangle, save_triangle
 from vlmc_compiler.calibration.samples import answered, batched
 from vlmc_compiler.calibration.stages import Stage
 from vlmc_compiler.checkpoint.opening import open_checkpoint
@@ -51,6 +51,16 @@ def test_feedback_lowers_the_error_on_inputs_that_it_never_saw():
     )
     assert guided / plain < 0.5
     assert guided / plain == pytest.approx(feedback.cost, rel=0.35)
+
+
+def test_feedback_is_stored_whole_in_half_of_its_square(tmp_path):
+    rows = np.random.default_rng(0).standard_normal((500, 192), np.float32)
+    moments = Moments(Matrix("w", rows.shape, lambda: rows))
+    moments.add(rows)
+    triangle, path = moments.feedback().triangle, tmp_path / "feedback.npy"
+    save_triangle(path, triangle)
+    assert np.array_equal(load_triangle(path), triangle.astype(np.float16))
+    assert path.stat().st_size < 1.02 * triangle.size
 
 
 def test_bits_go_where_they_gain_most_and_keep_to_the_budget():

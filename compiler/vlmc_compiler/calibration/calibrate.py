@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import numpy as np
-
 from vlmc.artifact.reader import Artifact
 from vlmc.engine.engine import Engine
 from vlmc.images.prepare import low_detail_budget
@@ -13,6 +11,7 @@ from vlmc.progress import Progress
 from vlmc_compiler.calibration.allocation import Sensitivity, allocate_bits
 from vlmc_compiler.calibration.conversations import Question, built_in_questions
 from vlmc_compiler.calibration.measure import Measurement
+from vlmc_compiler.calibration.moments import load_triangle
 from vlmc_compiler.calibration.samples import SAMPLE_ROWS, Sample, answered, batched
 from vlmc_compiler.weights.pack import Parameter
 from vlmc_compiler.weights.recipe import LOW_BITS, Quant
@@ -37,7 +36,7 @@ class Calibration:
 
     def apply(self, parameter: Parameter) -> Parameter:
         if path := self.feedback.get(parameter.weight.name):
-            return replace(parameter, feedback=lambda: np.load(path).astype(np.float32))
+            return replace(parameter, feedback=lambda: load_triangle(path))
         return parameter
 
 

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from vlmc_compiler.calibration.allocation import Sensitivity
-from vlmc_compiler.calibration.moments import Moments
+from vlmc_compiler.calibration.moments import Moments, save_triangle
 from vlmc_compiler.calibration.samples import Batch
 from vlmc_compiler.calibration.stages import Context, Graph, Stage, decoder_graphs
 from vlmc_graphs.decoder import Decoder
@@ -89,7 +89,7 @@ class Measurement:
         for matrix, sums in zip(stage.matrices, moments, strict=True):
             feedback = sums.feedback()
             path = self.feedback[matrix.name] = self.folder / f"{len(self.feedback)}.npy"
-            np.save(path, feedback.triangle.astype(np.float16))
+            save_triangle(path, feedback.triangle)
             self._feedback_costs[matrix.name] = feedback.cost
         return results
 

@@ -1,6 +1,8 @@
 """The second moments of a matrix's inputs, and the error feedback that follows from them."""
 
 from dataclasses import dataclass
+from math import isqrt
+from pathlib import Path
 
 import numpy as np
 from scipy import linalg
@@ -54,6 +56,18 @@ class Moments:
         pivots = factor.diagonal().copy()
         factor /= pivots
         return Feedback(factor[::-1, ::-1], float(np.square(pivots).mean()) / mean)
+
+
+def save_triangle(path: Path, triangle: Values) -> None:
+    """In LAPACK's packed form, which leaves out the zeros."""
+    packed, _ = linalg.lapack.strttp(triangle)
+    np.save(path, packed.astype(np.float16))
+
+
+def load_triangle(path: Path) -> Values:
+    packed = np.load(path).astype(np.float32)
+    triangle: Values = linalg.lapack.stpttr(isqrt(2 * len(packed)), packed)[0]
+    return triangle
 
 
 def _rotated(rows: Values) -> Values:
