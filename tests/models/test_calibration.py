@@ -2,6 +2,9 @@
 
 import json
 
+import jax
+import jax.numpy as jnp
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -12,10 +15,10 @@ from vlmc.engine.sampling import log_softmax
 from vlmc.prompt.messages import read_messages
 from vlmc_compiler.calibration.allocation import ROUNDING_ERROR, Sensitivity, allocate_bits
 from vlmc_compiler.calibration.conversations import Question, read_questions
+from vlmc_compiler.calibration.head import Head
 from vlmc_compiler.calibration.measure import Measurement
 from vlmc_compiler.calibration.moments import Moments, load_triangle, save_triangle
 from vlmc_compiler.calibration.samples import answered, batched
-from vlmc_compiler.calibration.stages import Stage
 from vlmc_compiler.checkpoint.opening import open_checkpoint
 from vlmc_compiler.weights.formats import low_bit_format
 from vlmc_compiler.weights.low_bits import round_rows
@@ -63,6 +66,29 @@ def test_feedback_is_stored_whole_in_half_of_its_square(tmp_path):
     assert path.stat().st_size < 1.02 * triangle.size
 
 
+def test_the_head_in_slices_gives_the_gradient_and_cost_of_the_whole():
+    random = np.random.default_rng(0)
+    stored = (random.standard_normal((9000, 32)) * random.random((9000, 1))).astype(
+        ml_dtypes.bfloat16
+    )
+    x, following = random.standard_normal((600, 32), np.float32), random.integers(9000, size=600)
+    gradient, cost = Head(Matrix("w", stored.shape, lambda: stored)).backward(x, following)
+
+    def score(weights, row, token):
+        return jax.nn.log_softmax(weights @ row)[token]
+
+    weights = jnp.asarray(stored, jnp.float32)
+    variances = jnp.square(weights).mean(axis=1, keepdims=True)
+
+    def expected(pair):
+        at_weights, at_row = jax.grad(score, argnums=(0, 1))(weights, *pair)
+        return at_row, (variances * jnp.square(at_weights)).sum()
+
+    at_rows, costs = jax.lax.map(expected, (x, following))
+    np.testing.assert_allclose(gradient, at_rows, atol=1e-4)
+    assert cost == pytest.approx(float(costs.sum()), rel=1e-4)
+
+
 def test_bits_go_where_they_gain_most_and_keep_to_the_budget():
     costs = {"dull": 1, "usual": 30, "keen": 100, "vital": 1e6}
     matrices = {name: Sensitivity(1000, cost) for name, cost in costs.items()}
@@ -78,13 +104,13 @@ def test_its_stages_compute_the_model(zoo, name, tmp_path, monkeypatch):
     questions = [Question("", read_messages(chat), "A red circle. " * 12) for chat in chats]
     samples = answered(engine, questions, 1000, lambda rows: None)
     [batch] = batched(samples)
-    scores, inputs = [], Stage.inputs
+    scores, backward = [], Head.backward
 
-    def also_score(stage, x, context):
-        scores.append(stage.forward(x, context)[0][batch.answers, 0])
-        return inputs(stage, x, context)
+    def also_score(head, x, following):
+        scores.append(head.log_probabilities(x)[range(len(x)), following])
+        return backward(head, x, following)
 
-    monkeypatch.setattr(Stage, "inputs", also_score)
+    monkeypatch.setattr(Head, "backward", also_score)
     decoder = open_checkpoint(str(zoo.checkpoint(name))).graphs.decoder
     measurement = Measurement(decoder, [batch], tmp_path)
     measurement.run(lambda steps: None)

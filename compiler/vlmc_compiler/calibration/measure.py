@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from vlmc_compiler.calibration.allocation import Sensitivity
+from vlmc_compiler.calibration.head import Head
 from vlmc_compiler.calibration.moments import Moments, save_triangle
 from vlmc_compiler.calibration.samples import Batch
 from vlmc_compiler.calibration.stages import Context, Graph, Stage, decoder_graphs
@@ -35,23 +36,25 @@ class Measurement:
 
     @property
     def steps(self) -> int:
-        return 2 * len(list(decoder_graphs(self.decoder)))
+        return 2 * len(list(decoder_graphs(self.decoder))) + 1
 
     def run(self, advance: Callable[[int], None]) -> None:
-        *body, head = decoder_graphs(self.decoder)
+        graphs = list(decoder_graphs(self.decoder))
         count = max(1, _BACKWARD_ROWS // len(self.batches[0].tokens))
         probed = sorted({len(self.batches) * number // count for number in range(count)})
         rows = self._embed()
         kept = []  # each stage's input, for the batches that go backwards
-        for number, graph in enumerate((*body, head)):
+        for number, graph in enumerate(graphs):
             kept.append([rows[at] for at in probed])
-            rows = self._forward(graph, rows, is_head=graph is head)
+            rows = self._forward(graph, rows)
             if number % 2:
                 rows = self._add_deepstack(rows, slice_number=1 + number // 2)
             advance(1)
+        self._forward_head(rows)
         batches = [self.batches[at] for at in probed]
-        gradients = [batch.answers[:, None].astype(np.float32) for batch in batches]
-        for graph in (head, *reversed(body)):
+        gradients = self._backward_head(batches, [rows[at] for at in probed])
+        advance(1)
+        for graph in reversed(graphs):
             gradients = self._backward(graph, batches, kept.pop(), gradients)
             advance(1)
         self._weigh_lookups(batches, gradients)
@@ -74,24 +77,40 @@ class Measurement:
             results.append(x)
         return results
 
-    def _forward(self, graph: Graph, rows: list[Values], is_head: bool) -> list[Values]:
+    def _forward(self, graph: Graph, rows: list[Values]) -> list[Values]:
         results = []
         with closing(self._stage(graph, rows[0])) as stage:
             moments = [Moments(matrix) for matrix in stage.matrices]
             for x, batch in zip(rows, self.batches, strict=True):
-                if is_head:
-                    inputs = [part[batch.answers] for part in stage.inputs(x, _context(batch))]
-                else:
-                    x, inputs = stage.forward(x, _context(batch))
+                x, inputs = stage.forward(x, _context(batch))
                 results.append(x)
                 for sums, part in zip(moments, inputs, strict=True):
                     sums.add(part[: batch.live].reshape(-1, part.shape[-1]))
         for matrix, sums in zip(stage.matrices, moments, strict=True):
-            feedback = sums.feedback()
-            path = self.feedback[matrix.name] = self.folder / f"{len(self.feedback)}.npy"
-            save_triangle(path, feedback.triangle)
-            self._feedback_costs[matrix.name] = feedback.cost
+            self._keep_feedback(matrix, sums)
         return results
+
+    def _forward_head(self, rows: list[Values]) -> None:
+        """Only the rows that give an answer's token meet the head."""
+        moments = Moments(self.decoder.head.matrix)
+        for x, batch in zip(rows, self.batches, strict=True):
+            moments.add(x[batch.answers])
+        self._keep_feedback(self.decoder.head.matrix, moments)
+
+    def _keep_feedback(self, matrix: Matrix, moments: Moments) -> None:
+        feedback = moments.feedback()
+        path = self.feedback[matrix.name] = self.folder / f"{len(self.feedback)}.npy"
+        save_triangle(path, feedback.triangle)
+        self._feedback_costs[matrix.name] = feedback.cost
+
+    def _backward_head(self, batches: list[Batch], rows: list[Values]) -> list[Values]:
+        matrix = self.decoder.head.matrix
+        head, gradients = Head(matrix), [np.zeros_like(x) for x in rows]
+        for batch, x, gradient in zip(batches, rows, gradients, strict=True):
+            following = np.roll(batch.tokens, -1)[batch.answers]
+            gradient[batch.answers], cost = head.backward(x[batch.answers], following)
+            self._charge(matrix, cost * self._feedback_costs[matrix.name])
+        return gradients
 
     def _backward(
         self, graph: Graph, batches: list[Batch], rows: list[Values], gradients: list[Values]
@@ -123,4 +142,4 @@ class Measurement:
 
 
 def _context(batch: Batch) -> Context:
-    return Context(batch.tokens, batch.cache_index, batch.position)
+    return Context(batch.cache_index, batch.position)

@@ -15,13 +15,12 @@ from vlmc_graphs.batch import Rows
 from vlmc_graphs.decoder import Decoder
 from vlmc_graphs.layers import Mixer
 from vlmc_graphs.lowering import lowered_by
-from vlmc_graphs.weights import Matrix, Values
+from vlmc_graphs.weights import Matrix, Norm, Values
 
 
 class Context(NamedTuple):
     """What a stage needs of a batch, beside its rows."""
 
-    tokens: Values
     cache_index: Values
     position: Values
 
@@ -30,11 +29,11 @@ Graph = Callable[[Array, Context], Array]
 
 
 def decoder_graphs(decoder: Decoder) -> Iterator[Graph]:
-    """Each layer's two halves, and then the head, which gives each next token's log-probability."""
+    """Each layer's two halves, and then the norm before the head."""
     for layer in decoder.layers:
         yield partial(_mix, decoder, layer.mixer)
         yield partial(_feed_forward, layer.feed_forward)
-    yield partial(_score, decoder)
+    yield partial(_normalize, decoder.norm)
 
 
 def _all_rows(x: Array) -> Array:
@@ -53,10 +52,8 @@ def _feed_forward(block: Callable[[Array, Array], Array], x: Array, context: Con
     return block(x, _all_rows(x))
 
 
-def _score(decoder: Decoder, x: Array, context: Context) -> Array:
-    logits = ops.linear(x, _all_rows(x), decoder.head, norm=decoder.norm)
-    following = jnp.roll(context.tokens, -1)[:, None]
-    return jnp.take_along_axis(jax.nn.log_softmax(logits), following, axis=1)
+def _normalize(norm: Norm, x: Array, context: Context) -> Array:
+    return ops.normalize(x, _all_rows(x), norm)
 
 
 class Stage:
@@ -74,10 +71,6 @@ class Stage:
     def forward(self, x: Values, context: Context) -> tuple[Values, list[Values]]:
         """The result, and the inputs of each product."""
         return self._call(self._forward, x, context)  # type: ignore[no-any-return]
-
-    def inputs(self, x: Values, context: Context) -> list[Values]:
-        """The same without the result, and so without the last product."""
-        return self._call(self._inputs, x, context)  # type: ignore[no-any-return]
 
     def backward(
         self, x: Values, context: Context, gradient: Values
@@ -104,9 +97,6 @@ class Stage:
     def _forward(self, values: Sequence[Array], x: Array, context: Context) -> Any:
         taps = Taps(values)
         return self._run(taps, x, context), [product.inputs for product in taps.products]
-
-    def _inputs(self, values: Sequence[Array], x: Array, context: Context) -> Any:
-        return self._forward(values, x, context)[1]
 
     def _backward(
         self, values: Sequence[Array], x: Array, context: Context, gradient: Array
