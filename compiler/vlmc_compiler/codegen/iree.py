@@ -80,7 +80,8 @@ def _run(source: str, output: Path, *flags: str) -> str:
     command = [find_tool("iree-compile"), "-", *_FLAGS, *flags]
     result = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
     if result.returncode:
-        cause = next((line for line in result.stderr.splitlines() if "error" in line), None)
+        lines = result.stderr.splitlines()
+        cause = next((line for line in lines if "error" in line.lower()), None)
         raise VlmcError(
             f"IREE could not compile {output.name}; --emit-mlir saves its input: "
             f"{cause or f'exit status {result.returncode}':.400}"
