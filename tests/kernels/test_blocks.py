@@ -1,5 +1,6 @@
 """The kernels on a checkpoint's own levels, in every block format and in mixes of them."""
 
+import jax
 import numpy as np
 import pytest
 
@@ -59,10 +60,17 @@ def product(random, layer, rows, activation=None):
     return lambda x, count: ops.linear(x, count, layer, activation=activation), (x, live(rows))
 
 
+def exact_product(compiled, name):
+    """In f64, since on some CPUs XLA's f32 sums are further off than a kernel may be."""
+    x, count = compiled.cases[name][1]
+    with jax.enable_x64():
+        return compiled.meaning(name, np.float64(x), count)
+
+
 def assert_exact(compiled):
     for name, (_, (x, _)) in compiled.cases.items():
         whole = compiled.run(name)
-        assert_rows_close(whole, compiled.meaning(name), 3e-6)
+        assert_rows_close(whole, exact_product(compiled, name), 3e-6)
         for count in {1, 2, len(x) - 1}:
             padded = np.where(np.arange(len(x))[:, None] < count, x, np.float32("nan"))
             assert np.array_equal(compiled.run(name, padded, live(count))[:count], whole[:count])
@@ -95,7 +103,7 @@ def test_floats_among_levels_get_eight_bits():
     random = Random()
     layer = fuse([Linear(stored(random, FORMATS[0], 64, 96)), random.linear(12, 96)], "mixer_in")
     compiled = Compiled({"mixed": product(random, layer, 4)}, host_target(), recipe=BYTES)
-    actual, expected = compiled.run("mixed"), compiled.meaning("mixed")
+    actual, expected = compiled.run("mixed"), exact_product(compiled, "mixed")
     assert_rows_close(actual[:, :64], expected[:, :64], 3e-6)
     assert_rows_close(actual[:, 64:], expected[:, 64:], 1.2e-2)
 
@@ -130,7 +138,7 @@ def test_tables_and_halves_are_read_as_they_are_stored():
     for actual, expected in zip(compiled.run("lookups"), compiled.meaning("lookups"), strict=True):
         assert_rows_close(actual, expected, 2e-7)
     for name in ("product1", "product2"):
-        assert_rows_close(compiled.run(name), compiled.meaning(name), 3e-6)
+        assert_rows_close(compiled.run(name), exact_product(compiled, name), 3e-6)
 
 
 @EVERY_GPU

@@ -22,10 +22,13 @@ def can_emulate():
 
 
 def without_vnni(target):
-    """A VNNI target's own tiles and layouts, with its two dot products made of pmaddwd."""
+    """A VNNI target's own tiles and layouts, with the host's pmaddwd and byte shuffle."""
     host = host_target()
 
     class SpelledOut(type(target.isa)):
+        def look_up(self, table, indices):
+            return host.isa.look_up(table, indices)
+
         def dot_pairs(self, total, a, b):
             return host.isa.dot_pairs(total, a, b)
 
